@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo unit test verify quick gpu lint site manual rewrite
+.PHONY: demo unit test verify quick gpu lint site manual rewrite reference
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
@@ -21,8 +21,11 @@ site: $(VENV)/.manual
 manual: $(VENV)/.manual
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m manual
 
-rewrite:
+rewrite: reference
 	SDEPROB_REWRITE=1 $(MAKE) manual
+
+reference: $(VENV)/.installed
+	SDEPROB_REWRITE=1 $(VENV)/bin/pytest -q tests/test_docs.py -k test_the_reference
 
 # These are the tests that depend most on the versions of JAX, ArviZ and Gymnasium.
 quick: $(VENV)/.installed
@@ -34,9 +37,7 @@ gpu:
 	XLA_FLAGS= $(PYTHON) -m pytest -q tests/_runtime/test_devices.py
 	XLA_FLAGS= $(PYTHON) -m pytest -q -m "not verify" tests/solvers/monte_carlo/test_precision.py tests/problem/test_generator.py
 	XLA_FLAGS= $(PYTHON) -m pytest -q tests/solvers/monte_carlo/test_monte_carlo.py tests/solvers/test_generator_form.py -m "not verify" -k "tolerance"
-	$(PYTHON) -m benchmarks.back_ends
-	$(PYTHON) -m benchmarks.overheads tiny jumps billion
-	$(PYTHON) -m benchmarks.speed
+	$(PYTHON) -m benchmarks back_ends scaling speed
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

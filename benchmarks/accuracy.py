@@ -1,4 +1,4 @@
-"""True error against estimated error, on every model with an exact law.
+"""One solver's true error beside its estimate, on each model with an exact law. It is a tool for work on a solver.
 
 python -m benchmarks.accuracy [--solver NAME] [--tol T] [--seeds N] [CASE ...]
 """

@@ -1,21 +1,17 @@
 """The same Monte Carlo runs in each back end, and what the special routes of the XLA back end gain.
 
-python -m benchmarks.back_ends [kernel | routes]
-
 XLA runs on JAX's default device.
 """
 
 import contextlib
-import sys
-import warnings
 from functools import partial
 from unittest import mock
 
 import jax
 
 import sdeprob as sp
-from benchmarks.models import DECLARATIONS, declared
-from benchmarks.timing import first_and_best, machine
+from benchmarks.models import TITLES, declared
+from benchmarks.timing import first_and_best, rounded
 from sdeprob._tracing.jaxprs import PATH_AXIS
 from sdeprob.simulation import costs, time_loop, xla_backend
 
@@ -49,15 +45,18 @@ def seconds(name, prefers_kernel, precision="float64", paths=PATHS):
 
 
 def kernel():
-    print("| model | kernel, s | kernel in float32, s | XLA, s | compiling the kernel, s | compiling for XLA, s |")
-    print("| --- " * 6 + "|")
-    for name in DECLARATIONS:
-        native = seconds(name, True)
-        narrow = seconds(name, True, "float32")
-        on_xla = seconds(name, False)
-        warm = " | ".join(f"{best:.2g}" for _, best in (native, narrow, on_xla))
-        compiling = " | ".join(f"{first - best:.1f}" for first, best in (native, on_xla))
-        print(f"| {name} | {warm} | {compiling} |", flush=True)
+    for name, title in TITLES.items():
+        first, warm = seconds(name, True)
+        _, in_float32 = seconds(name, True, "float32")
+        first_on_xla, on_xla = seconds(name, False)
+        yield {
+            "model": title,
+            "kernel": rounded(warm),
+            "in float32": rounded(in_float32),
+            "XLA": rounded(on_xla),
+            "compiling the kernel": rounded(first - warm),
+            "compiling for XLA": rounded(first_on_xla - on_xla),
+        }
 
 
 def routes():
@@ -68,11 +67,4 @@ def routes():
 
     usual = heston_without(contextlib.nullcontext())
     for label, route in WITHOUT.items():
-        print(f"without {label}, XLA takes {heston_without(route) / usual:.1f} times as long on Heston", flush=True)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", sp.AccuracyWarning)
-    print(machine())
-    for part in sys.argv[1:] or ("kernel", "routes"):
-        globals()[part]()
+        yield {"without": label, "times as long": rounded(heston_without(route) / usual)}

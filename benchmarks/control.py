@@ -1,20 +1,10 @@
-"""Policies that are trained by gradients, at the defaults, over several seeds.
-
-python -m benchmarks.control [--seeds N] [cart_pole] [crash] [quadrotor] [regulator] [swing]
-
-Each policy is judged on fresh paths. A time is that of `optimize_policy`, and only a part's first run compiles it all.
-"""
-
-import argparse
-import time
-import warnings
+"""Policies that are trained by gradients, at the defaults, over several seeds. Each is judged on fresh paths."""
 
 import numpy as np
 
 import sdeprob as sp
 from benchmarks import plants
-from benchmarks.agents import report
-from benchmarks.timing import machine
+from benchmarks.timing import over_seeds, rounded, timed
 from models import balancing
 from sdeprob.control.actor import Objective
 from sdeprob.control.task import ControlTask
@@ -22,64 +12,59 @@ from sdeprob.control.training.regulators import regulators
 from sdeprob.problem.build import build_problem
 from tests.exact.linear import lq_regulator
 
+SEEDS = 5
+ALPHA = 0.1
+SWING_PRICE = 65.32  # from Lemaire, Pagès and Yeo (2023)
 
-def law_of(model, paths=2**14, steps=400):
+
+def for_the_mean():
+    cart_pole = plants.cart_pole()
+    riccati = f"Riccati's gain: {_law(_with_riccatis_gain(cart_pole), 2**12).mean():.3f}"
+    yield _row("Cart-pole, from its network", cart_pole, riccati, paths=2**12)
+    yield _row("Cart-pole, from no policy", cart_pole.replace(policy=None), riccati, paths=2**12)
+
+    quadrotor = plants.quadrotor()
+    task = ControlTask(quadrotor, Objective(), quadrotor.x0, None, build_problem(quadrotor))
+    hover, slope = regulators(task, np.zeros(2), np.full(2, 10.0), 0.5)[0]
+    linear = quadrotor.replace(policy=lambda x: hover + slope @ (x - quadrotor.x0))
+    yield _row("Planar quadrotor with a floor", quadrotor, f"Riccati's gain: {_law(linear).mean():.3f}")
+
+    exact = f"Exact: {-50 * lq_regulator().value:.2f}"
+    yield _row("Regulator, d = 50", plants.regulators(50), exact, digits=4, paths=2**11, steps=256)
+    yield _row("Swing option, 31 days", plants.swing_option(), f"Published: {SWING_PRICE}", 4, paths=2**19, steps=62)
+
+
+def through_a_crash():
+    model = plants.cart_pole(crashes=True)
+    yield {"policy": "Riccati's gain"} | _mean_and_cvar([_with_riccatis_gain(model)])
+    for label, objective in (("Trained for the mean", None), ("Trained for the CVaR", sp.CVaR(ALPHA))):
+        seconds, trained = _trained(model, objective)
+        yield {"policy": label} | _mean_and_cvar(trained) | {"seconds": seconds}
+
+
+def _with_riccatis_gain(cart_pole):
+    gain = balancing.regulator_gain()
+    return cart_pole.replace(policy=lambda x: -gain @ x)
+
+
+def _trained(model, objective=None):
+    """Returns the longest time, which is usually the first seed's since that compiles all, and each seed's model."""
+    runs = [timed(model.optimize_policy, objective=objective, seed=seed, progress=False) for seed in range(SEEDS)]
+    seconds, models = zip(*runs, strict=True)
+    return rounded(max(seconds)), models
+
+
+def _law(model, paths=2**14, steps=400):
     endless = {"until": 14.0, "growth": 3.0} if model.horizon is None else {}
     return model.evaluate_returns(solver=sp.MonteCarlo(paths=paths, steps=steps, **endless), seed=1000, progress=False)
 
 
-def trained(model, seed, objective=None, **sizes):
-    began = time.perf_counter()
-    best = model.optimize_policy(objective=objective, seed=seed, progress=False)
-    seconds = time.perf_counter() - began
-    return figures(best, **sizes) | {"seconds": seconds}
+def _row(label, model, comparison, digits=3, **sizes):
+    seconds, trained = _trained(model)
+    means = [_law(one, **sizes).mean() for one in trained]
+    return {"problem": label, "mean": over_seeds(means, digits), "for comparison": comparison, "seconds": seconds}
 
 
-def figures(model, **sizes):
-    law = law_of(model, **sizes)
-    return {"mean": float(law.mean()), "CVaR 10%": float(law.cvar(0.1))}
-
-
-def cart_pole(seeds):
-    model = plants.cart_pole()
-    gain = balancing.regulator_gain()
-    print("Riccati's gain", figures(model.replace(policy=lambda x: -gain @ x)))
-    report("cart-pole, from its network", seeds, lambda seed: trained(model, seed, paths=2**12))
-    report("cart-pole, from none", seeds, lambda seed: trained(model.replace(policy=None), seed, paths=2**12))
-
-
-def crash(seeds):
-    model = plants.cart_pole(crashes=True)
-    gain = balancing.regulator_gain()
-    print("Riccati's gain", figures(model.replace(policy=lambda x: -gain @ x), paths=2**16))
-    for objective in (None, sp.CVaR(0.1)):
-        report(f"crash, for {objective}", seeds, lambda seed, goal=objective: trained(model, seed, goal, paths=2**15))
-
-
-def quadrotor(seeds):
-    model = plants.quadrotor()
-    task = ControlTask(model, Objective(), model.x0, None, build_problem(model))
-    hover, slope = regulators(task, np.zeros(2), np.full(2, 10.0), 0.5)[0]
-    print("Riccati's gain", figures(model.replace(policy=lambda x: hover + slope @ (x - model.x0))))
-    report("quadrotor", seeds, lambda seed: trained(model, seed))
-
-
-def regulator(seeds, d=50):
-    print("exact", -d * lq_regulator().value)
-    report(f"regulator, d = {d}", seeds, lambda seed: trained(plants.regulators(d), seed, paths=2**11, steps=256))
-
-
-def swing(seeds):
-    report("swing option", seeds, lambda seed: trained(plants.swing_option(), seed, paths=2**19, steps=62))
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", sp.AccuracyWarning)
-    parts = ["cart_pole", "crash", "quadrotor", "regulator", "swing"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts)
-    parser.add_argument("--seeds", type=int, default=5)
-    options = parser.parse_args()
-    print(machine())
-    for name in options.parts:
-        globals()[name](options.seeds)
+def _mean_and_cvar(models):
+    laws = [_law(model, paths=2**16) for model in models]
+    return {"mean": over_seeds([law.mean() for law in laws]), "CVaR": over_seeds([law.cvar(ALPHA) for law in laws])}

@@ -1,14 +1,5 @@
-"""Benchmarks of fitting, in three parts.
+"""How long large fits take, how often their intervals cover, and our Metropolis sampler beside NumPyro's."""
 
-`times` measures how long large fits take. `samplers` compares our Metropolis sampler with NumPyro's gradient-free
-kernels. The name of a case measures how often 90% intervals cover parameters that were drawn from their priors.
-
-python -m benchmarks.fitting [times] [samplers] [CASE ...]
-"""
-
-import sys
-import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +14,7 @@ from numpyro.infer import AIES, MCMC, SA
 from scipy.optimize import minimize
 
 import sdeprob as sp
-from benchmarks.timing import machine
+from benchmarks.timing import rounded, timed
 from sdeprob._runtime.progress import no_progress
 from sdeprob.inference.metropolis import Mode, metropolis
 from tests import series
@@ -79,54 +70,53 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "OU": Case(OU, fit_plain, 400),
+    "OU": Case(OU, fit_plain, 100),
     "CIR": Case(CIR, fit_plain, 50),
-    "noisy": Case(series.noisy(), fit_noisy, 50),
-    "Heston": Case(series.heston(), fit_heston, 50),
-    "Merton": Case(series.merton(), fit_merton, 50),
-    "panel": Case(OU, fit_panel, 50),
-    "decisions": Case(series.decisions(collapses=False), fit_decisions, 50),
+    "Noisy OU": Case(series.noisy(), fit_noisy, 50),
+    "Heston with a hidden variance": Case(series.heston(), fit_heston, 30),
+    "Merton's jumps": Case(series.merton(), fit_merton, 50),
+    "A panel of OU": Case(OU, fit_panel, 50),
+    "Decisions": Case(series.decisions(collapses=False), fit_decisions, 50),
 }
 TIMED = {
-    "OU": Case(OU, fit_plain, 1000),
-    "decisions": Case(series.decisions(collapses=False), fit_decisions, 1000),
-    "collapsing bounds": Case(series.decisions(collapses=True), fit_decisions, 1000),
-    "Heston": Case(series.heston(), fit_heston, 2500),
+    "Decisions": Case(series.decisions(collapses=False), fit_decisions, 1000),
+    "Decisions with collapsing bounds": Case(series.decisions(collapses=True), fit_decisions, 1000),
+    "Heston with a hidden variance": Case(series.heston(), fit_heston, 2500),
 }
 
 
-def print_coverage(name):
-    """Prints how often the central 90% interval holds the true value, for all parameters together and for each."""
-    case = CASES[name]
-    rng = np.random.default_rng(0)
-    covered = []
-    for seed in range(case.count):
-        truth = series.drawn_from_the_priors(case.model, seed)
-        draws = case.fit(case.model, rng, truth, seed=seed, **SHORT)._posterior.chains.params
-        covered.append([0.05 < np.mean(draws[parameter] < value) < 0.95 for parameter, value in truth.items()])
-    shares = zip(truth, np.mean(covered, 0), strict=True)
-    by_parameter = ", ".join(f"{parameter} {share:.0%}" for parameter, share in shares)
-    standard_error = np.mean(covered, 1).std() / case.count**0.5
-    print(f"{name}, {case.count} sets: {np.mean(covered):.1%} ± {standard_error:.1%} ({by_parameter})", flush=True)
+def coverage():
+    """Measures how often the central 90% interval holds a parameter that was drawn from its prior."""
+    for name, case in CASES.items():
+        rng = np.random.default_rng(0)
+        shares = []
+        for seed in range(case.count):
+            truth = series.drawn_from_the_priors(case.model, seed)
+            draws = case.fit(case.model, rng, truth, seed=seed, **SHORT)._posterior.chains.params
+            ranks = np.array([np.mean(draws[parameter] < value) for parameter, value in truth.items()])
+            shares.append(100 * np.mean((ranks > 0.05) & (ranks < 0.95)))
+        standard_error = np.std(shares) / case.count**0.5
+        yield {"model": name, "data sets": case.count, "covered, %": f"{np.mean(shares):.0f} ± {standard_error:.0f}"}
 
 
-def print_times():
+def times():
     for name, case in TIMED.items():
         truth = series.drawn_from_the_priors(case.model, 0)
-        start = time.perf_counter()
-        fit = case.fit(case.model, np.random.default_rng(0), truth, case.count, progress=False)
+        seconds, fit = timed(case.fit, case.model, np.random.default_rng(0), truth, case.count, progress=False)
         draws = fit._posterior.chains.params.values()
-        print(
-            f"{name}, {case.count} rows: {time.perf_counter() - start:.0f} s with compiling, R-hat up to "
-            f"{max(map(split_gelman_rubin, draws)):.3f}, {min(map(effective_sample_size, draws)):.0f} effective draws",
-            flush=True,
-        )
+        yield {
+            "model": name,
+            "rows": f"{case.count:,}",
+            "seconds": rounded(seconds),
+            "worst R-hat": f"{max(map(split_gelman_rubin, draws)):.3f}",
+            "fewest effective draws": rounded(min(map(effective_sample_size, draws))),
+        }
 
 
 def merton_potential():
     """Returns minus the log posterior density of Merton's five parameters, given a year of daily prices.
 
-    It is the posterior of the case "Merton", by the Poisson series, which is cheap. Its coordinates are those in which
+    It is the posterior of Merton's model, by the Poisson series, which is cheap. Its coordinates are those in which
     Laplace's approximation is standard normal, so every sampler starts with what a fit knows before it samples.
     """
     prices = series.merton_prices(np.random.default_rng(0), 251, mu=0.05, sigma=0.2, rate=10.0, mean=-0.04, spread=0.05)
@@ -189,38 +179,26 @@ def ensemble_draws(potential, size, seed):
     return mcmc.get_samples(group_by_chain=True)
 
 
-def print_samplers():
-    """Prints each sampler's effective draws for each evaluation of the potential, with the warm-up counted.
+def samplers():
+    """Measures each sampler's effective draws for each evaluation of the potential, with the warm-up counted.
 
     The effective draws of a run are the posterior's variance over the variance of the run's mean among independent
     runs, averaged over the parameters. This assumes nothing about autocorrelations or about dependence between chains.
     """
-    samplers = {"ours": our_draws, "AIES": ensemble_draws}
+    methods = {"Ours": our_draws, "`AIES`": ensemble_draws}
     for points in (10, 40, 80):  # the first is NumPyro's default here
-        samplers[f"SA with {points} points"] = partial(sample_adaptive_draws, points)
+        methods[f"`SA` with {points} points"] = partial(sample_adaptive_draws, points)
     with jax.enable_x64(True):
         potential, size = merton_potential()
-        for name, sampler in samplers.items():
+        for name, sampler in methods.items():
             runs = np.array([sampler(potential, size, seed) for seed in range(REPEATS)])  # [run, chain, draw, size]
             squared_errors = (runs.mean((1, 2)) - runs.mean((0, 1, 2))) ** 2 / runs.var((0, 1, 2))
             by_run = squared_errors.mean(1) * REPEATS / (REPEATS - 1)
             efficiency = 1 / by_run.mean() / EVALUATIONS
             standard_error = efficiency * by_run.std() / by_run.mean() / REPEATS**0.5
             r_hat = max(split_gelman_rubin(run).max() for run in runs)
-            print(
-                f"{name}: {efficiency:.3f} ± {standard_error:.3f} effective draws for each evaluation, "
-                f"R-hat up to {r_hat:.3f}",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", sp.AccuracyWarning)
-    print(machine())
-    for part in sys.argv[1:] or ["times", "samplers", *CASES]:
-        if part == "times":
-            print_times()
-        elif part == "samplers":
-            print_samplers()
-        else:
-            print_coverage(part)
+            yield {
+                "sampler": name,
+                "effective draws for each evaluation": f"{efficiency:.3f} ± {standard_error:.3f}",
+                "worst R-hat": f"{r_hat:.3f}",
+            }

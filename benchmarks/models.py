@@ -44,10 +44,17 @@ DECLARATIONS = {
     "quadratic": lambda: quadratic_cost(1.0, 0.5),
     "heston": heston,
     "two-barrier": two_barriers,
-    "quadratic-6d": lambda: quadratic_cost(np.ones(6), 1.0),
     "quadratic-50d": lambda: quadratic_cost(np.ones(50), 1.0),
     "ou-jumps": ou_with_jumps,
     "ruin": ruin,
+}
+TITLES = {
+    "quadratic": "Quadratic cost",
+    "heston": "Heston",
+    "two-barrier": "Two barriers",
+    "quadratic-50d": "Quadratic cost, d = 50",
+    "ou-jumps": "OU with jumps",
+    "ruin": "Ruin, with no diffusion",
 }
 
 

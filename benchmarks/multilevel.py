@@ -1,20 +1,18 @@
 """Whether multilevel coupling (Giles, 2008) would reach a true error sooner than one level does.
 
-python -m benchmarks.multilevel [CASE ...]
-
 The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their own coarse paths, as
 they are or smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays
 for the coarse paths of its error estimate.
 """
 
 import itertools
-import sys
 
 import jax
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from benchmarks.timing import first_and_best, machine
+from benchmarks.models import TITLES
+from benchmarks.timing import first_and_best, rounded
 from sdeprob.accuracy.solution import Task
 from sdeprob.problem.build import build_problem
 from sdeprob.simulation.runs import simulate_levels
@@ -39,6 +37,10 @@ def returns(name, steps, paths, seed, runs_coarse):
         )
     arguments = (plan.simulation, starts, range(paths), Platen(), observe, lambda seen: seen.value)
     return lambda: simulate_levels(*arguments, levels=1 + runs_coarse)[-1]
+
+
+def gains():
+    return map(compare, SPANS)
 
 
 def compare(name):
@@ -70,23 +72,15 @@ def compare(name):
         ]
         for depth in range(4)
     ]
+    row = {"model": TITLES[name]}
     for goal in GOALS:
         one, many = (
             min((run for run in runs if run[1] <= goal), default=(np.nan, 0, "not reached"))
             for runs in (by_depth[0], itertools.chain(*by_depth[1:]))
         )
-        print(
-            f"{name:12} to {goal}: one level {one[0]:.3f} s {one[2]}, several {many[0]:.3f} s {many[2]}: "
-            f"{one[0] / many[0]:.2f} times as fast",
-            flush=True,
-        )
+        row[f"to a true error of {goal}"] = rounded(one[0] / many[0])
+    return row
 
 
 def falling(levels):
     return itertools.combinations_with_replacement(PATHS[::-1], levels)
-
-
-if __name__ == "__main__":
-    print(machine(), "; sizes are the coarsest steps, then the paths of each level", sep="")
-    for name in sys.argv[1:] or SPANS:
-        compare(name)

@@ -1,13 +1,5 @@
-"""Benchmarks of the process as a NumPyro site, and of the coordinates of hierarchical priors, in four parts.
+"""The process as a NumPyro site, and the coordinates of hierarchical priors. All is computed in float64."""
 
-`coverage` measures how often 90% intervals cover parameters that were drawn from their priors, given Poisson counts.
-`euler` compares effective draws a second with those of NumPyro's `EulerMaruyama`. `gradient` times a path's gradient
-with and without the Jacobians of its steps. `centring` compares partial centring with `LocScaleReparam`.
-
-python -m benchmarks.numpyro_sites [coverage] [euler] [gradient] [centring]
-"""
-
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -26,9 +18,11 @@ from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import potential_energy
 
 import sdeprob as sp
-from benchmarks.timing import first_and_best, machine
+from benchmarks.timing import first_and_best, rounded
 from sdeprob.inference.centring import PartialCentring
 from sdeprob.inference.sites import latent, recurrence
+
+numpyro.enable_x64()
 
 TIMES = np.arange(1.0, 31.0)
 DATA_SETS = 200
@@ -94,10 +88,10 @@ class Process(NamedTuple):
 
 KAPPA = dist.LogNormal(np.log(0.5), 0.4)
 PROCESSES = {
-    "OU, as the log of the rate": Process(
+    "OU": Process(
         {"kappa": KAPPA, "level": dist.Normal(3.0, 0.3), "sigma": dist.LogNormal(np.log(0.4), 0.3)}, 2.5, False
     ),
-    "CIR, as the rate": Process(
+    "CIR": Process(
         {"kappa": KAPPA, "level": dist.LogNormal(3.0, 0.3), "sigma": dist.LogNormal(np.log(1.5), 0.3)}, 12.0, True
     ),
 }
@@ -117,7 +111,8 @@ def sampler(program, names, warmup, draws):
 
 
 def coverage():
-    process = PROCESSES["CIR, as the rate"]
+    """Measures how often 90% intervals cover parameters that were drawn from their priors."""
+    process = PROCESSES["CIR"]
     run = sampler(partial(process.program, process.by_site), process.priors, warmup=200, draws=400)
     rng = np.random.default_rng(0)
     covered = []
@@ -126,9 +121,8 @@ def coverage():
         draws, _ = run(jax.random.key(seed), process.counts(rng, truth))
         covered.append([0.05 < (draws[name] < value).mean() < 0.95 for name, value in truth.items()])
     covered = 100 * np.array(covered)
-    each = ", ".join(f"{name} {share:.1f}" for name, share in zip(process.priors, covered.mean(0), strict=True))
     error = covered.mean(1).std() / DATA_SETS**0.5
-    print(f"90% intervals cover {covered.mean():.1f} ± {error:.1f}% in {DATA_SETS} data sets ({each})")
+    yield {"process": "CIR", "data sets": DATA_SETS, "covered, %": f"{covered.mean():.0f} ± {error:.0f}"}
 
 
 def bias(process, path_of):
@@ -143,7 +137,8 @@ def bias(process, path_of):
     return max(abs(states.mean() - exact.mean()), abs(states.std() - exact.std())) / exact.std()
 
 
-def euler():
+def beside_euler():
+    """Compares effective draws a second with those of NumPyro's `EulerMaruyama`."""
     for name, process in PROCESSES.items():
         counts = process.counts(np.random.default_rng(0), process.medians)
 
@@ -153,29 +148,28 @@ def euler():
         own_bias = bias(process, process.by_site)
         biases = {steps: bias(process, partial(shortened, steps)) for steps in (1, 4, 8, 16, 32, 64)}
         matching = min(steps for steps in biases if biases[steps] <= max(own_bias, ENOUGH_BIAS))
-        methods = {"sample": (process.by_site, own_bias)}
+        methods = {"`sample`": (process.by_site, own_bias)}
         for steps in (1, matching):
-            methods[f"EulerMaruyama, {steps} steps"] = (partial(process.by_euler, steps), biases[steps])
-        print(name)
-        rates = []
+            methods[f"`EulerMaruyama`, steps: {steps}"] = (partial(process.by_euler, steps), biases[steps])
         for method, (path_of, its_bias) in methods.items():
             run = sampler(partial(process.program, path_of), process.priors, warmup=500, draws=2000)
-            began = time.perf_counter()
             run = run.lower(jax.random.key(0), counts).compile()
             compiled = time.perf_counter()
             draws, _ = jax.device_get(run(jax.random.key(0), counts))
             seconds = time.perf_counter() - compiled
             effective = min(effective_sample_size(values[None]) for values in draws.values())
-            rates.append(effective / seconds)
-            print(
-                f"  {method:25} bias {its_bias:6.1%}  {effective:5.0f} effective draws in {seconds:5.1f} s, compiling "
-                f"{compiled - began:4.1f} s; sample is {rates[0] / rates[-1]:.1f} times as fast",
-                flush=True,
-            )
+            yield {
+                "process": name,
+                "method": method,
+                "bias": f"{its_bias:.1%}",
+                "effective draws": rounded(effective),
+                "seconds": rounded(seconds),
+            }
 
 
 def gradient():
-    process = PROCESSES["CIR, as the rate"]
+    """Times a path's gradient with the Jacobians of its steps, and without."""
+    process = PROCESSES["CIR"]
     program = partial(process.program, process.by_site)
     position = jax.tree.map(lambda array: array[0], Predictive(program, num_samples=1)(jax.random.key(0), None))
     position = {"path_increments": position["path_increments"], **dict.fromkeys(process.priors, 0.0)}
@@ -185,7 +179,8 @@ def gradient():
         with mock.patch.object(recurrence, "MOST_WITH_JACOBIANS", most):
             compiled = jax.jit(jax.grad(partial(potential_energy, program, (np.ones(len(TIMES)),), {})))
             seconds.append(first_and_best(partial(compiled, position), repeats=2000)[1])
-    print(f"A gradient takes {seconds[0] * 1e6:.0f} µs, and {seconds[1] / seconds[0]:.1f} times as long in a loop")
+    with_jacobians, in_a_loop = (rounded(1e6 * each) for each in seconds)
+    yield {"with the Jacobians, µs": with_jacobians, "through the loop, µs": in_a_loop}
 
 
 def centring():
@@ -206,25 +201,17 @@ def centring():
         handlers.reparam(program, {"mean": reparameteriser_of(jnp.stack([measured, errors**-2]))})(errors, measured)
 
     methods = {
-        "partial centring": PartialCentring,
-        "LocScaleReparam(0)": lambda _: LocScaleReparam(0),
-        "LocScaleReparam(1)": lambda _: LocScaleReparam(1),
+        "Partially centred": PartialCentring,
+        "`LocScaleReparam(0)`": lambda _: LocScaleReparam(0),
+        "`LocScaleReparam(1)`": lambda _: LocScaleReparam(1),
     }
     for method, reparameteriser_of in methods.items():
         run = sampler(partial(centred_by, reparameteriser_of), ["spread"], warmup=500, draws=8000)
-        results = []
+        row = {"coordinates": method}
         for case, errors in errors_by_case.items():
             draws, statistics = run(
                 jax.random.key(0), errors, np.random.default_rng(0).normal(0.0, np.hypot(1.0, errors))
             )
             rate = 1000 * effective_sample_size(np.log(draws["spread"])[None]) / statistics["num_steps"].sum()
-            results.append(f"{case} {rate:5.1f} ({statistics['diverging'].sum()} divergences)")
-        print(f"{method:20} effective draws of the spread in 1,000 gradients: {', '.join(results)}", flush=True)
-
-
-if __name__ == "__main__":
-    numpyro.enable_x64()
-    print(machine())
-    for part in (coverage, euler, gradient, centring):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+            row[f"{case} data"] = f"{rounded(rate)} ({statistics['diverging'].sum()})"
+        yield row

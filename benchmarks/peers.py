@@ -74,7 +74,6 @@ LOOPS = {
         lambda xp, y, w, h: (w * _is_inside(y, h), 0 * w),
         lambda xp, y: xp.exp(-0.3 * y[1]) * (3 * (y[0] > 0) - 1 + 1 / 3) - 1 / 3,
     ),
-    "quadratic-6d": _quadratic(1.0, (6,)),
     "quadratic-50d": _quadratic(1.0, (50,)),
 }
 

@@ -1,7 +1,4 @@
-"""Prices beside QuantLib's Monte Carlo engines at equal error, and the cost of sensitivities.
-
-python -m benchmarks.pricing
-"""
+"""Prices beside QuantLib's Monte Carlo engines at equal error, and the cost of sensitivities."""
 
 import time
 from functools import partial
@@ -11,7 +8,7 @@ import numpy as np
 import QuantLib as ql
 
 import sdeprob as sp
-from benchmarks.timing import first_and_best, machine
+from benchmarks.timing import first_and_best, rounded
 from models import bermudan_put
 from tests.exact import options
 
@@ -36,12 +33,13 @@ def peer(option, engine):
 
 
 def prices():
+    ql.Settings.instance().evaluationDate = TODAY
     call, european = ql.PlainVanillaPayoff(ql.Option.Call, 100), ql.EuropeanExercise(YEAR)
     heston = ql.HestonProcess(curve(0.05), curve(0), ql.QuoteHandle(ql.SimpleQuote(100)), 0.04, 2, 0.04, 0.3, -0.7)
-    ruled = partial(first_and_best, bermudan_put.model.optimize_policy, 1)()[1], bermudan_put.model.optimize_policy()
+    finding_the_rule = np.array(first_and_best(bermudan_put.model.optimize_policy, 1))
     cases = {
-        "call": (0, options.CALL, options.call(), ql.VanillaOption(call, european), ql.MCEuropeanEngine, 1),
-        "knock-out": (
+        "Call": (0, options.CALL, options.call(), ql.VanillaOption(call, european), ql.MCEuropeanEngine, 1),
+        "Knock-out": (
             *(0, options.KNOCK_OUT, options.knock_out()),
             *(ql.BarrierOption(ql.Barrier.DownOut, 90, 0, call, european), ql.MCBarrierEngine, 8),
         ),
@@ -54,7 +52,7 @@ def prices():
             16,
         ),
         "Bermudan put": (
-            *(*ruled, options.put_on_a_tree(50)),
+            *(finding_the_rule, bermudan_put.model.optimize_policy(), options.put_on_a_tree(50)),
             ql.VanillaOption(ql.PlainVanillaPayoff(ql.Option.Put, 40), ql.AmericanExercise(TODAY, YEAR)),
             *(ql.MCAmericanEngine, 50),
         ),
@@ -62,34 +60,30 @@ def prices():
     processes = {"Heston": heston, "Bermudan put": stock(36, 0.06)}
     for name, (before, model, exact, option, engine, steps) in cases.items():
         price = partial(model.evaluate_returns, target=sp.Mean(), rtol=RTOL, progress=False)
-        (first, warm), found = first_and_best(price, 1), price()
+        first, warm = before + np.array(first_and_best(price, 1))
         theirs = peer(option, partial(engine, processes.get(name, stock(100, 0.05)), "pseudorandom", timeSteps=steps))
-        print(
-            f"{name}: {found.solver!r} errs by {abs(found.mean() / exact - 1):.1e} in {before + warm:.2f} s "
-            f"(first call {before + first:.1f} s); QuantLib takes {theirs / (before + warm):.2g} times as long",
-            flush=True,
-        )
+        yield {
+            "contract": name,
+            "true error": f"{abs(price().mean() / exact - 1):.3%}",
+            "first, s": rounded(first),
+            "warm, s": rounded(warm),
+            "QuantLib, s": rounded(theirs),
+        }
+    yield from _basket()
 
 
-def sensitivities():
+def _basket():
     basket = options.CALL.replace(
         x0=np.full(5, 100.0),
         correlation=0.3,
         terminal_reward=lambda x: jnp.maximum(x.mean() - 100, 0),
         params={"vol": np.full(5, 0.2)},
     )
-    price = first_and_best(partial(basket.evaluate_returns, target=sp.Mean(), rtol=RTOL))
-    for rtol in (0.01, RTOL):
-        ten = first_and_best(partial(basket.sensitivities, ["x0", "vol"], rtol=rtol), 1)
-        print(
-            f"ten sensitivities to {rtol:g}: {ten[1] / price[1]:.1f} prices of {price[1]:.2f} s; first {ten[0]:.0f} s"
-        )
-    loose = first_and_best(partial(basket.evaluate_returns, target=sp.Mean(), rtol=0.01))
-    print(f"a price to 0.01: {loose[1]:.3f} s")
-
-
-if __name__ == "__main__":
-    ql.Settings.instance().evaluationDate = TODAY
-    print(machine())
-    sensitivities()
-    prices()
+    calls = {
+        "A basket of five": partial(basket.evaluate_returns, target=sp.Mean(), rtol=RTOL),
+        "Its ten deltas and vegas": partial(basket.sensitivities, ["x0", "vol"], rtol=RTOL),
+        "The same to 1%": partial(basket.sensitivities, ["x0", "vol"]),
+    }
+    for name, call in calls.items():
+        first, warm = first_and_best(partial(call, progress=False), 1)
+        yield {"contract": name, "first, s": rounded(first), "warm, s": rounded(warm)}

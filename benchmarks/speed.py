@@ -1,14 +1,8 @@
-"""The time to a true error of 0.005, beside hand-written loops. It prints the tables of docs/performance.md.
-
-python -m benchmarks.speed [MODEL ...]        (Numba is included if it is installed)
+"""Default calls beside hand-written loops that are sized, in hindsight, to the same true error.
 
 It runs on JAX's default device.
 """
 
-import importlib.util
-import sys
-import time
-import warnings
 from collections import defaultdict
 from functools import cache
 
@@ -16,29 +10,34 @@ import numpy as np
 from scipy import stats
 
 import sdeprob as sp
-from benchmarks import peers
-from benchmarks.models import DECLARATIONS, declared
-from benchmarks.timing import in_new_process, machine
+from benchmarks import numba_peers, peers
+from benchmarks.balancing import bare_loop
+from benchmarks.models import TITLES, declared
+from benchmarks.timing import in_new_process, rounded, timed
+from models import balancing
 from tests import families
 from tests.families import LEVELS
 
-GOAL = 0.005
+LEAST_GOAL = 0.005  # a peer need not match a smaller true error than this
 MANY = 2**19  # paths, from which the peers' errors are measured
-TOLERANCES = (0.02, 0.014, 0.01, 0.007, 0.005, 0.0035)
 STEPS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 PATHS = sorted(factor * 2**power for factor in (2, 3) for power in range(11, 18))
-HAS_NUMBA = importlib.util.find_spec("numba") is not None
 
-# Each script imports what it needs, and then prints the seconds that the rest takes.
+# Each script imports what it needs, and then the call is timed.
 FIRST_CALLS = {
     "sdeprob": (
         "import numpyro.distributions, sdeprob as sp; from benchmarks.models import declared; sp.Model",
-        "declared({name!r}).evaluate_returns(solver={solver}, tol={tol})",
+        "declared({name!r}).evaluate_returns()",
     ),
-    "Diffrax": ("from benchmarks.peers import with_diffrax", "with_diffrax({name!r}, 'plain')(*{sizes}, 0)"),
-    "Diffrax alone": ("from benchmarks.peers import with_diffrax", "with_diffrax({name!r}, 'plain')(64, 16, 0)"),
+    "plain": ("from benchmarks.peers import with_diffrax", "with_diffrax({name!r}, 'plain')(*{sizes}, 0)"),
+    "vector": ("from benchmarks.peers import with_diffrax", "with_diffrax({name!r}, 'vector')(*{sizes}, 0)"),
     "Numba": ("from benchmarks.numba_peers import with_numba", "with_numba({name!r})(*{sizes}, 0)"),
 }
+
+
+def beside_loops():
+    yield from map(_compared, TITLES)
+    yield _with_a_network()
 
 
 def law_of_ou_with_jumps():
@@ -75,13 +74,7 @@ def true_error(truth, quantiles):
     return np.abs(quantiles - truth).mean() / np.abs(truth - np.median(truth)).mean()
 
 
-def timed(run, *arguments, **options):
-    began = time.perf_counter()
-    result = run(*arguments, **options)
-    return time.perf_counter() - began, result
-
-
-def least_sizes(truth, run, goal=GOAL, many=MANY, candidates=STEPS):
+def least_sizes(truth, run, goal, many, candidates=STEPS):
     """Returns the paths and steps, of the least product, that reach the goal in the mean of several samples."""
     found = None
 
@@ -101,16 +94,7 @@ def least_sizes(truth, run, goal=GOAL, many=MANY, candidates=STEPS):
     return found
 
 
-def peers_of(name):
-    runs = {form: peers.with_diffrax(name, form) for form in ("vector", "tuned") if name in peers.LOOPS}
-    if HAS_NUMBA:
-        from benchmarks.numba_peers import with_numba
-
-        runs["numba"] = with_numba(name)
-    return runs
-
-
-def first_call(label, repeats=3, **fields):
+def _first_call(label, repeats, **fields):
     """Returns the median seconds in new processes."""
     imports, call = FIRST_CALLS[label]
     lines = [imports, "import time", "began = time.perf_counter()", call, "print(time.perf_counter() - began)"]
@@ -118,64 +102,61 @@ def first_call(label, repeats=3, **fields):
     return np.median([float(in_new_process(script).output) for _ in range(repeats)])
 
 
-def compare(name, solver):
-    """Returns a row of each table. The tolerance is chosen in hindsight, as the peers' sizes are."""
+def _default_calls(model, seeds):
+    """Returns the time and the quantiles of each."""
+    times, results = zip(*(timed(model.evaluate_returns, seed=seed, progress=False) for seed in seeds), strict=True)
+    assert all(returns.converged for returns in results)
+    return list(times), [returns.quantile(LEVELS) for returns in results]
+
+
+def _compared(name):
     model, truth = case(name)
     is_large = name.endswith("50d")
     seeds = range(6 if is_large else 12)
+    error = np.mean([true_error(truth, quantiles) for quantiles in _default_calls(model, seeds)[1]])
 
-    def ours(tol):
-        """Returns the times, the mean true error, and the solver."""
-        times, results = zip(
-            *(timed(model.evaluate_returns, solver=solver, tol=tol, seed=seed, progress=False) for seed in seeds),
-            strict=True,
-        )
-        return times, np.mean([true_error(truth, one.quantile(LEVELS)) for one in results]), results[0].solver
-
-    tol = next((tol for tol in TOLERANCES if ours(tol)[1] <= GOAL), TOLERANCES[-1])
-    runs = peers_of(name)
+    runs = {form: peers.with_diffrax(name, form) for form in ("vector", "tuned") if name in peers.LOOPS}
+    runs["Numba"] = numba_peers.with_numba(name)
     # The peers take the same steps, so one search serves them all.
-    sizes = runs and least_sizes(truth, next(iter(runs.values())), many=MANY // (4 if is_large else 1))
+    sizes = least_sizes(truth, next(iter(runs.values())), max(error, LEAST_GOAL), MANY // (4 if is_large else 1))
     for run in runs.values():
         run(4096 if is_large else sizes[0], sizes[1], 0)
+
     # The contenders take turns, so that a machine whose speed drifts slows them alike.
     seconds = defaultdict(list)
     for turn in range(1 if is_large else 9):
-        times, missed, used = ours(tol)
-        seconds["sdeprob"] += times
+        seconds["sdeprob"] += _default_calls(model, seeds)[0]
         for label, run in runs.items():
             seconds[label].append(timed(run, *sizes, turn)[0])
-    warm = np.median(seconds["sdeprob"])
-    best = [
-        min((np.median(seconds[label]) for label in labels if label in runs), default=0)
-        for labels in (("vector", "tuned"), ("numba",))
-    ]
-    ratios = " | ".join(f"{peer / warm:.3g}" if peer else "" for peer in best)
-    shown = "{:,} × {:,}".format(*sizes) if sizes else ""
-    warm_row = f"| {name} | {type(used).__name__}, {tol:g} | {missed:.4f} | {warm:.2g} | {shown} | {ratios} |"
+    warm = {label: np.median(times) for label, times in seconds.items()}
 
-    has_diffrax = name in peers.LOOPS
-    applies = {
-        "sdeprob": True,
-        "Diffrax": has_diffrax and not is_large,
-        "Diffrax alone": has_diffrax,
-        "Numba": HAS_NUMBA,
+    def first(label):
+        return _first_call(label, 1 if is_large else 3, name=name, sizes=sizes)
+
+    row = {"model": TITLES[name], "true error": rounded(error), "sdeprob": _both(first("sdeprob"), warm["sdeprob"])}
+    if name in peers.LOOPS:
+        # The plain script holds all its paths at once, which in 50 dimensions is far slower.
+        quickest_first = min(map(first, ["vector"] if is_large else ["plain", "vector"]))
+        row["JAX loop"] = _both(quickest_first, min(warm["vector"], warm["tuned"]))
+    return row | {"Numba": _both(first("Numba"), warm["Numba"])}
+
+
+def _with_a_network():
+    model = balancing.model
+    (first, *warm), found = _default_calls(model, range(4))
+    reference = sp.MonteCarlo(paths=2**18, steps=2400, until=16, growth=5.33)
+    truth = model.evaluate_returns(solver=reference, seed=99, progress=False).quantile(LEVELS)
+    error = np.mean([true_error(truth, quantiles) for quantiles in found])
+    sizes = least_sizes(truth, bare_loop, error, many=2**16, candidates=STEPS[-6:])
+    imports = "from benchmarks.balancing import bare_loop; from benchmarks.timing import first_and_best"
+    loop = in_new_process(f"{imports}; print(*first_and_best(lambda: bare_loop(*{sizes}, 0), 2))")
+    return {
+        "model": "Cart-pole under a network",
+        "true error": rounded(error),
+        "sdeprob": _both(first, np.median(warm)),
+        "JAX loop": _both(*map(float, loop.output.split())),
     }
-    fields = {"name": name, "solver": solver and f"sp.{solver!r}", "tol": tol, "sizes": sizes}
-    firsts = [f"{first_call(label, 1 if is_large else 3, **fields):.2f}" if applies[label] else "" for label in applies]
-    return warm_row, f"| {name} | {type(used).__name__} | {' | '.join(firsts)} |"
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", sp.AccuracyWarning)
-    print(machine())
-    print("| model | solver, tol | true error | warm, s | the peers' paths × steps | best Diffrax | Numba |")
-    print("| --- " * 7 + "|")
-    first_rows = []
-    for name in sys.argv[1:] or DECLARATIONS:
-        for solver in (None, sp.MonteCarlo()) if name == "two-barrier" else (None,):
-            warm_row, first_row = compare(name, solver)
-            print(warm_row, flush=True)
-            first_rows.append(first_row)
-    print("\n| model | solver | first call, s | plain Diffrax | its compiling alone | Numba |")
-    print("| --- " * 6 + "|", *first_rows, sep="\n")
+def _both(first, warm):
+    return f"{rounded(first)} / {rounded(warm)}"
