@@ -15,25 +15,10 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
-            docstring_section_style: list
-            filters: ["!^_", "!^(sign|tail|takes|form|quantiles|flow|estimator|path_estimator)$", "^__call__$", "^__getitem__$"]
-            force_inspection: true  # Equinox and the dataclasses make signatures when they are imported
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
 nav:
   - index.md
   - tutorial.md
+  - choosing.md
   - Worked examples:
       - worked/reinforcement-learning.md
       - worked/option.md
@@ -54,11 +39,13 @@ nav:
       - numpyro.md
       - control.md
       - agents.md
+      - solvers.md
       - own-solver.md
   - Reference:
-      - solvers.md
-      - features.md
       - api.md
+      - features.md
       - performance.md
+      - numerics.md
+      - file-format.md
       - methods.md
       - architecture.md

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import pytest
 
 import sdeprob as sp
-from tests import ROOT, pages
-from tests.reference import OBJECTS
+from tests import ROOT, pages, reference
 
 PAGES = {
     str(page.relative_to(ROOT)): page
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if pages.BLOCK.search(page.read_text(encoding="utf-8"))
 }
-EXAMPLES = {name: text for name, one in OBJECTS.items() if ">>>" in (text := one.__doc__ or "")}
+EXAMPLES = {name: text for name, one in reference.OBJECTS.items() if ">>>" in (text := one.__doc__ or "")}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pages.MANUAL * (name != "README.md")) for name in PAGES])
@@ -50,4 +49,10 @@ def test_a_wrong_number_or_word_is_seen(printed, is_same):
 @pytest.mark.parametrize("module", [sp, sp.agents, sp.sketch])
 def test_the_reference_lists_every_public_name(module):
     names = [f"{module.__name__}.{name}" for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
-    assert set(names) <= set(OBJECTS)
+    assert set(names) <= set(reference.OBJECTS)
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    if pages.IS_REWRITING:
+        reference.PAGE.write_text(reference.text(), encoding="utf-8")
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.text(), "Run `make reference`."

@@ -2,7 +2,7 @@
 
 `jax.vmap` moves them to the first axis in every loop, and whenever a state meets an array of another shape. XLA then
 transposes in every step, and loops innermost over the few components of the state. On a CPU,
-`python -m benchmarks.back_ends routes` measures what that costs.
+`benchmarks/README.md` shows what that costs.
 
 A value that differs between paths is called batched. It has one axis more than its variable in the jaxpr.
 """

@@ -29,6 +29,12 @@ class Solver(Method):
     The fields that are made by `size` are grown until the tolerance is met. The error is estimated from runs with each
     of them halved, and from runs with other keys. A bias that no size changes goes unseen.
 
+    `run` may use NumPy or JAX, and runs in float64. `Model.solve` calls it with several values of `t0`, up to the
+    horizon itself. If runs prove slower than `cost` says, the clock stops the refinement at about three budgets.
+
+    A file holds the solver's name and its plain arguments, and never makes Python import anything. If the class is not
+    defined when the file is opened, `returns.solver` is a stand-in with the same attributes.
+
     Attributes:
         takes: The features that the solver takes beyond a plain diffusion, out of `"absorb"`, `"reflect"`, `"jumps"`,
             `"dates"`, `"track"`, `"priors"`, `"random_terminal_reward"`, `"random_start"`, `"perpetual"`, `"hold"`,

@@ -33,6 +33,11 @@ _MOST_STEPS = 2**31 - 2**14  # steps or updates, since counters have 32 bits and
 class Agent(Learner):
     """The arguments and methods of every agent.
 
+    Exploration is ε-greedy, with each random action held for a heavy-tailed number of steps. A target stops where
+    exploration left the policy. The first 5% of steps, from 200 to 50,000, set the scales of observations and returns.
+    Observations with three axes, two of them at least 5 long, go through convolutions, and all others are flattened.
+    The replay buffer may take up to 8 GB, and half of the device's free memory.
+
     Args:
         width: The width of the hidden layers. By default it is 64; 128 for small images, and 512 for large ones.
         learning_rate: Adam's learning rate.
@@ -63,6 +68,11 @@ class Agent(Learner):
         """Learn the best policy and its return laws, on a Gymnasium environment.
 
         Its actions must be `Discrete`, or for `DEICIDE` a bounded `Box`.
+
+        A checkpoint holds the replay buffer too. On a model's environment a resumed run is exactly an unbroken one, and
+        on another a new episode begins. More `steps` extend a finished run. A file from another agent, seed, discount,
+        given policy, `dt` or model is refused. Of an outside environment, only the class and the plain arguments of
+        `gymnasium.make` are compared.
 
         Args:
             steps: The total number of steps of the environment. A reset counts as one.
@@ -103,6 +113,9 @@ class Agent(Learner):
         progress: bool | None = None,
     ) -> Learned:
         """Learn a fixed policy's return laws from logged transitions, which must try the actions that it takes.
+
+        Actions count as continuous if they are vectors, or are not all whole numbers. A policy whose actions are far
+        from those that the log tries at such observations is refused.
 
         Args:
             log: A dict or a DataFrame with `observation`, `reward` and `next_observation`; and where

@@ -1,4 +1,4 @@
-"""DEICIDE, corrected so that the spread of a law comes from the dynamics. docs/agents.md describes the method.
+"""DEICIDE, corrected so that the spread of a law comes from the dynamics.
 
 Here `h` is the mean length of a step, and `H` is the *lookahead time*, by which a target looks ahead. Where steps are
 short, `H` spans many of them, and a learned drift and diffusion carry the target that far. Otherwise `H = h`, and the
@@ -52,11 +52,18 @@ class DEICIDE(Agent):
 
     It also takes continuous actions. An actor then ascends the learned generator, applied to the laws.
 
+    The drift and the diffusion are fitted by their Gaussian likelihood, for up to 32 real observations. Terminations
+    are taken as observed. With continuous actions, exploration adds a held random offset, which shrinks in the first
+    half of a run until it costs little. If the states or the returns have then become far smaller, the laws and the
+    model begin afresh at the new scale.
+
     Args:
         quantiles: The number of quantiles of each law.
         form: How a target reaches ahead, along a learned drift and diffusion. `"generator"` (the thesis'
-            Algorithm 3) applies their generator by autodiff, and needs smooth, small steps. `"differences"`
-            (Algorithm 4) takes finite differences; where a step is long enough, these are the observed ones.
+            Algorithm 3) applies their generator by autodiff, and needs steps across which the value is nearly
+            quadratic. On the cart-pole they are not, and it overestimates returns by half. `"differences"`
+            (Algorithm 4) takes finite differences. Where a step is long enough, or observations are images or
+            indices, these are the observed ones.
     """
 
     quantiles: int = 31

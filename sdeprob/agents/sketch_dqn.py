@@ -73,6 +73,8 @@ class SketchDQN(Agent):
     The target is `B U` of the next state, where the Bellman matrix `B` fits `φ(r + γz) ≈ B φ(z)` for that
     step's own reward and discount. The mean is a linear readout of `U`.
 
+    Features whose fit leaves a residual above 0.01 are refused. Laws that pile up at an end of `support` warn.
+
     Args:
         features: A number of sigmoids, or an `sp.sketch.Sigmoid` or `sp.sketch.Gaussian`.
         support: `(low, high)`: the range of returns. By default it is guessed from the first rewards.
@@ -97,7 +99,13 @@ class SketchDQN(Agent):
 
     @classmethod
     def atari(cls, **changes: Any) -> Self:
-        """Returns an agent with the paper's settings, for rewards clipped to ±1 and a stack of four 84 × 84 frames."""
+        """Returns an agent with the paper's settings, for rewards clipped to ±1 and a stack of four 84 × 84 frames.
+
+        Its target network trails smoothly, where the paper's is copied at intervals. The paper's run has
+        `steps=50_000_000`, and a quarter as many `updates`. Install the extra `atari`, and see `benchmarks/agents.py`
+        for the wrappers. A `FrameStackObservation` outermost lets the buffer store each frame once. Only a short run
+        has been checked.
+        """
         arguments: dict[str, Any] = {
             "features": families.Sigmoid(anchors=np.linspace(-12, 12, 401), slope=10.0),
             "support": (-10, 10),

@@ -7,7 +7,7 @@ Suppose that the data amounted to one normal observation `y` of it, with precisi
 
 for a standard normal `z`, which is taken as its coordinate. Any such pseudo-observation gives the same posterior, and a
 good one makes it easy to sample. NumPyro's `LocScaleReparam` has the limits `p = 0` and `p = ∞`, each of which suits
-only weak or only strong data, as `benchmarks/numpyro_sites.py` shows.
+only weak or only strong data, as `benchmarks/README.md` shows.
 """
 
 from typing import Any

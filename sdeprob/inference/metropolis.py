@@ -5,9 +5,7 @@ gradients. Every fourth move is a step of a random walk, which frees a chain fro
 posterior with several modes the proposal is a mixture, so chains jump between them and visit each for its true share.
 
 It is used in place of NumPyro's gradient-free kernels because it wastes fewer evaluations of the potential, which are
-nearly all of the cost. On the posterior of Merton's five parameters, at a fit's default sizes, each evaluation gives
-0.25 effective draws. It gives 0.04 with `AIES`, 0.02 with `SA` at its default size, and 0.11 with `SA` on 40 points.
-`python -m benchmarks.fitting samplers` measures these.
+nearly all of the cost. `benchmarks/README.md` has the figures.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Saving and loading: the netCDF format that docs/results.md describes.
+"""Saving and loading: the netCDF format that docs/file-format.md describes.
 
 A file holds named arrays, a JSON header for everything else, and a checksum of both. It is written as a draft and then
 renamed, so a save neither destroys nor exposes the file that it replaces.

@@ -128,6 +128,8 @@ class Returns(eqx.Module):
         """The share of paths that were still going when they were cut. What that leaves out is counted in `error`.
 
         It is 0 with a horizon, and for a solver that follows no paths.
+
+        The ties of such paths are no atom, unless paths have stopped leaving them.
         """
         shares = self._estimate.unfinished
         if shares is None:
@@ -136,7 +138,11 @@ class Returns(eqx.Module):
 
     @property
     def parts(self) -> dict[str, "Returns"]:
-        """Where rewards are dicts: the law of the return from each key, on the paths that gave the total."""
+        """Where rewards are dicts: the law of the return from each key, on the paths that gave the total.
+
+        They come from up to 2²⁰ ordinary paths of `MonteCarlo`, and a tail needs 64 of those to be split. Other
+        solvers, traced calls and a policy that reads `accrued` give the total alone.
+        """
         parts = joint.parts_of(self._estimate)
         return {name: Returns(part, self.solver) for name, part in zip(parts.names, parts.estimates, strict=True)}
 
@@ -225,7 +231,10 @@ class Returns(eqx.Module):
         return density.atoms(self._law, self._estimate.draw_count)
 
     def cvar(self, alpha: Numbers, tail: Literal["lower", "upper"] = "lower") -> Array:
-        """Returns the mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
+        """Returns the mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`.
+
+        Above 0.5 it warns, since that looks like a confidence level.
+        """
         check_tail(alpha, tail)
         means = self._at(lambda law, shares: tail_mean(law, shares, tail), alpha)
         return first_order_only(means, gradients.REORDERING)
@@ -258,6 +267,8 @@ class Returns(eqx.Module):
         """Returns statistics with error bars: three standard errors of sampling, plus the estimated bias.
 
         The columns are `value` and `error`. A batch has its starts as the first level of the index.
+
+        The bar of a quantile spans a gap in the law if the mass before that gap is in doubt.
         """
         return display.summary(self._estimate)
 
@@ -274,6 +285,11 @@ class Returns(eqx.Module):
 
         The marks are two vertical lines. If `ax` is given, or `kind` is a tail, they are left out while `alpha` and
         `tail` have their default values. So `plot(ax=ax)` draws neither line, and `plot(ax=ax, alpha=0.01)` draws both.
+
+        It draws up to ten laws. A band covers the estimated bias and three standard errors of independent draws. On a
+        log scale it ends where fewer than eight draws lie beyond, or at 10⁻⁴ for a law that was not sampled, unless
+        steered paths measured that tail. A density's band adds the effect of smoothing, and is only a guide beside a
+        sharp edge.
 
         Args:
             kind: One panel alone. `"tail"` is the chance of exceeding, and `"lower_tail"` that of falling below, on a
@@ -293,6 +309,9 @@ class Returns(eqx.Module):
         it was made from, or else of stratified draws. At most 131,072 draws of each law are exported.
         Rewards that are dicts add `parts`. With uncertain parameters, each draw also has their values, and the
         `returns_mean` and the `returns_cvar` of the worst share `alpha` that those values give.
+
+        ArviZ's MCSE overstates the noise of Sobol points. Stratified draws number up to 8,192, and a flow gives its own
+        particles if it has 128 or more. There are up to 1,000 draws of uncertain parameters.
         """
         return export.returns_to_arviz(self._estimate, self.solver, CVaR(alpha, tail))
 

@@ -81,13 +81,27 @@ class Model(Declaration):
     Each coefficient is a constant, or a function of one state. A function's arguments are bound by their names, which
     may be `x`, `t`, `action`, or any key of `params`, of `track`, or of a state that is a dict.
 
+    A wrong declaration raises a `ModelError` at once. So does a fixed index that is out of range, which JAX would
+    clamp. Any other such index raises one when paths show that it is reached and matters, or under `jit` makes the
+    result NaN. Clip it yourself if the last entry is meant to hold.
+
+    Labels from pandas and xarray are honoured. A Series as `x0` names the components, for `on=` and `correlation`.
+    Coefficients, parameters, actions and batches of starts that have the state's labels are put in its order, and a
+    `correlation` may name only some. New values of a labelled parameter are put in its order, and Series that belong
+    together, such as dates and amounts, in that of the first. If `x0` has no labels and two arguments order theirs
+    differently, the model is refused. A Series that a function closes over is used as it stands.
+
+    A program in `params` may use plates, which become dimensions, and `handlers.reparam` and `handlers.do`. A site that
+    is observed and has no uncertain parent is fixed. With any other observed site or a `factor`, the model is refused
+    until `with_draws` has given it draws. NumPyro's `scan` and `cond`, subsampled plates and hidden sites are refused.
+
     Args:
-        x0: The default start, which also fixes the state's form: a number, an array, or a dict of those. Each may also
-            be a NumPyro distribution, which each path draws from, or a function of parameters that gives either.
+        x0: The default start, which also fixes the state's form: a number, an array, or a dict or tuple of those. Each
+            may also be a NumPyro distribution, which each path draws from, or a function of parameters giving either.
         t0: The start time.
         drift: The drift, in the state's form. A number is broadcast, and a missing key means 0.
         diffusion: The diffusion. As a number or in the state's form, it gives each component its own Brownian motion.
-            For a state of shape `(d,)` it may also be a `(d, m)` matrix.
+            For a state of shape `(d,)` it may also be a `(d, m)` matrix. A key that a dict lacks has no noise.
         correlation: The correlation between the Brownian motions. It is one number for every pair, a matrix in the
             order of `x0`, a dict such as `{("s", "v"): -0.7}`, or a function of parameters that gives one of those.
         calculus: Whether the SDE is meant in Itô's sense or in Stratonovich's. No integrator changes the law.
@@ -263,9 +277,12 @@ class Model(Declaration):
 
         The other arguments are as for `evaluate_returns`.
 
+        `tol` is met at evenly spread starts, up to three quarters of the way to the horizon. With no horizon a field
+        has only the time `t0`. Two dimensions with a horizon usually need a larger `tol` or `budget` than the defaults.
+
         Args:
-            over: The region's corners `(low, high)`, each a number or in the state's form. By default the region is
-                where paths from `x0` go.
+            over: The region's corners `(low, high)`, each a number or in the state's form. By default it is where
+                paths from `x0` spend 95% of their discounted time, out to any boundary near that.
 
         Example:
             >>> field = model.solve(over=(0.0, 2.0))
@@ -348,6 +365,9 @@ class Model(Declaration):
         It picks a method that is sound for the model. Dates stay where they are as `t0` moves, and the best rule for a
         `Stop` moves with the number that is varied. The other arguments are as for `evaluate_returns`.
 
+        There may be up to 4,096 numbers. Under a stopping rule from regression, or for a statistic other than the mean,
+        each takes two more rules.
+
         Args:
             wrt: The names of the numbers to vary: `"x0"`, keys of a dict state, keys of `params`, or `"t0"`. The
                 entries of an array are named `name[i]`.
@@ -398,6 +418,9 @@ class Model(Declaration):
         it is taken after what happens then, and at the horizon it is the mean of `terminal_reward`. The other
         arguments are as for `evaluate_returns`.
 
+        There may be up to 2,000 times. The value comes from a grid where one applies, and otherwise from nested paths,
+        whose noise counts in the error.
+
         Returns:
             A batch of laws with the shape of `times`. Its draws are joint: those with one index are from one path.
 
@@ -420,6 +443,9 @@ class Model(Declaration):
         """Simulates so many `paths`, and returns the state and the return so far of each at `times`.
 
         The steps between those times are as fine as accuracy needs. `x0` and `seed` are as for `evaluate_returns`.
+
+        The step is halved until doubling it moves the law of each component by under 0.5% of its spread. The result may
+        hold 2²⁸ numbers, and cannot be made under `jit`.
 
         Example:
             >>> model.simulate([0.5, 1.0], paths=3).states.shape
@@ -445,6 +471,17 @@ class Model(Declaration):
 
         Parameters that have priors become sites too, under their own names. Within `numpyro.plate`, each unit has a
         path of its own, and the plate's axes come before the time's.
+
+        An uncertain start is the site `{name}_x0`, or `{name}_x0_{key}`. To call this twice or within a plate, draw the
+        parameters yourself. In ArviZ a dict of states is one array, with the components last.
+
+        `obs` takes the models that `fit` does, if they have a diffusion. Its rows are in a plate `{name}_time`, which
+        lies left of any others. A row at `t0` takes the place of `x0`, and a first row after `t0` is a transition from
+        `x0`.
+
+        The steps have weak order 2, land on dates and switches, and are stable however fast a component reverts. One
+        step is exact for independent Ornstein-Uhlenbeck processes, and with `obs` for any linear model. Any other
+        latent path has at least 64 in all. Its gradient is refused where that of the return is.
 
         Args:
             name: The name of the site.
@@ -489,6 +526,31 @@ class Model(Declaration):
 
         The result's `method` tells how that was done. `seed` and `progress` are as for `evaluate_returns`.
 
+        Tables are read by these rules:
+
+        - Columns are matched to the state's keys or labels, and others are ignored. A name that differs only in case is
+          an error. With a column `action`, the model needs no policy.
+        - The earliest date is `t0`, even if its row is a gap. With one step for `times`, dated rows that run from the
+          newest are reversed.
+        - A linear model uses a partly missing row exactly. For others it is a gap, unless half of the rows or more are
+          so.
+        - A repeated or missing time, text that is no number, and a value that the model cannot reach raise a
+          `ValueError` that names the row.
+        - A series starts at its first row. If `x0` is computed from parameters, as a dose is, or if an ODE's start is
+          not flat, it starts at `t0` instead. Dated series, and those whose first row has no value, never do.
+
+        A CSV file may be in UTF-8, UTF-16 or a Windows encoding, and may have:
+
+        - Commas, semicolons, tabs, bars or spaces between its columns, and a title above its header, or no header.
+        - Decimal commas, and marks between thousands. `1,234` is an error unless other numbers settle what it means.
+        - Empty lines, which are skipped. A missing value is an empty cell, `""` or `NA`, and its row still takes a
+          step.
+        - Dates such as `2021-01-31`, `20210131`, `31.01.2021`, `30-Dec-66`, `Nov-20` and `2020Q3`. Those that could be
+          read in two ways are an error.
+        - Labels such as `1.10`, `NA` and `TRUE`, which stay as they were written.
+
+        A discrete parameter is refused. The size of a jump must be one random number with a quantile function.
+
         Args:
             states: The observations. They are an array with a row for each time, a dict of those, a pandas Series or
                 DataFrame, or the path of a CSV file; or else a list of series. Rows may come in any order, and NaN
@@ -500,9 +562,12 @@ class Model(Declaration):
                 `"15min"` or a timedelta.
             latent: The components that are never observed. They start as `x0` says, which may be a distribution.
             noise: The standard deviation of the error of measurement. It is a number, a parameter's name, or a dict of
-                those by component. With it, the model may have no diffusion.
+                those by component. With it, the model may have no diffusion. A noisy component's start has a flat
+                prior, unless `x0` gives it a distribution or a function.
             by: The column that tells independent series apart.
-            vary: The parameters of which each series has its own value. Those values are partially pooled.
+            vary: The parameters of which each series has its own value. For `mu`, the values `mu_by_series` are normal
+                around `mu` on the unconstrained scale, and their `mu_spread` has a half-normal prior as wide as that
+                of `mu`. In a program, such a site may have no parent and no child.
             chains: The number of Markov chains.
             warmup: The number of draws with which each chain adapts.
             draws: The number of draws that each chain then keeps.
@@ -543,6 +608,11 @@ class Model(Declaration):
 
         Such data come from experiments on decisions, for example. The state must have one component. The other
         arguments are as for `fit`.
+
+        Constant coefficients and bounds use the series of images. Others solve the forward equation for each distinct
+        condition, of which there may be 512. Jumps, dates, an uncertain `x0`, short pulses and `Absorb(where=)` are
+        refused. A time that is after the horizon by more than the delay is an error. There is no lapse rate, so a row
+        that is all but impossible warns.
 
         Args:
             data: A DataFrame, a dict of columns, or the path of a CSV file, with a row for each path. A column that is
@@ -605,6 +675,14 @@ class Model(Declaration):
         For a model with a `Stop`, the policy is the rule for stopping. That is found on a grid or else by regression,
         and also has `bounds` on the best value. `seed` and `progress` are as for `evaluate_returns`.
 
+        In a tie the model keeps its own policy, unless the new one is from a grid, which also sees outcomes that no
+        path reached. A module that is far worse than a linear feedback, as an untrained one is, is first fitted to that
+        feedback. It needs no `actions` if they have no bounds. The library's network is smooth in time, so it follows a
+        short window less closely than a grid does. For a CVaR in two dimensions the grid is coarse, and more `effort`
+        still gains.
+
+        A `Stop` is refused together with `actions`, priors, an uncertain `x0` or an `objective`.
+
         Args:
             objective: What to optimise. By default the mean return is maximised. `CVaR(alpha)` maximises the CVaR of
                 the whole return from `x0`, and with `tail="upper"` it minimises that of a cost.
@@ -630,11 +708,18 @@ class Model(Declaration):
         is an index into `actions`, or a point of their `Interval`. A reward is discounted to the start of its step.
         Absorption and the horizon terminate an episode. A step's `info` has its `dt`, and the `discount` across it.
 
+        A model with no `actions` has the one action 0. `reset(options={"x0": x})` sets the start, and uncertain
+        parameters are drawn at each reset. An agent trains on it in float32, over up to 32 parallel episodes.
+
+        It can be copied, cloudpickled and put in Gymnasium's vector environments. JAX cannot run after a fork, so in a
+        forked worker it starts an interpreter of its own. `AsyncVectorEnv(..., context="spawn")` saves that, and is
+        needed if making the model itself computes with JAX.
+
         Args:
             dt: The length of a step, which is a number or a NumPyro distribution.
             over: The corners `(low, high)` of a region. Episodes then start evenly within it, instead of at `x0`.
             until: The time after which an episode is truncated. With no horizon, the default is the time at which its
-                discount falls below 0.0001.
+                discount falls below 0.0001. With dates or switches and no constant discount, it is 10,000 steps.
             substeps: The number of the integrator's steps within one step of the environment. By default it follows
                 the model's time scales.
 
@@ -660,6 +745,9 @@ class Model(Declaration):
         `L f = b·∇f + ½ tr(σσᵀ ∇²f)`, for Itô's drift `b` and the diffusion `σ`. Each kind of jump adds
         `rate E[f(x + size) - f(x)]`. `f` names its arguments as a coefficient does. `x` may have leading batch axes.
 
+        It has no `∂/∂t` term. It takes one directional second derivative for each Brownian motion, and forms no
+        Hessian.
+
         Example:
             >>> float(model.generator(lambda x: x**2)(1.0))
             -1.75
@@ -676,6 +764,8 @@ class Model(Declaration):
 
     def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
         """Returns the state's drift and diffusion as terms for `diffeqsolve`. Boundaries and rewards are left out.
+
+        A model whose state jumps or is updated is refused.
 
         Args:
             brownian_path: A Diffrax Brownian path of shape `(m,)`, for the model's `m` independent Brownian motions.
@@ -697,6 +787,8 @@ class Model(Declaration):
 
         In Diffrax the solver decides the calculus: give `"ito"` if you used `Euler` or `ItoMilstein`,
         and `"stratonovich"` otherwise.
+
+        The state may be a tuple, and a named tuple becomes a dict.
         """
         from sdeprob.simulation.diffrax_bridge import from_terms
 

@@ -17,6 +17,9 @@ class Absorb(eqx.Module):
     A diffusion that starts on the boundary ends at once. If a path meets several boundaries at the same time, the one
     that comes first in `boundaries` ends it.
 
+    On its dates, it ends a path that is strictly beyond it. A level may name a running extreme, which that of a
+    `Reflect` may not.
+
     Args:
         below: The path ends when component `on` first goes below this level. The level is a number, or a function of
             `t` and parameters.
@@ -134,6 +137,8 @@ class Periodic(eqx.Module):
     """A boundary that wraps a component, such as an angle, into `[low, high)`.
 
     Every function sees the component wrapped, and simulated paths show it wrapped.
+
+    That component cannot also have a level, a running extreme or `nonnegative`. `fit` and gradients refuse it.
 
     Args:
         low: The lower end of the range, which is a fixed number.

@@ -159,6 +159,10 @@ class At(eqx.Module):
     Both see the state before the date, and may name `index`, the date's place in `times` as typed. A date at or
     before the start has passed, and one after the horizon never comes. A date listed twice happens twice.
 
+    A path that the update leaves beyond a `Reflect` is pushed back at once, and one beyond an `Absorb` ends. Dates that
+    differ by rounding alone are one date: within 10⁻¹² of their size, or 5 × 10⁻⁷ if they were given in float32. Each
+    date takes at least two steps, and adds nothing to the time of compiling.
+
     Args:
         times: The dates, in any order.
         every: The period `h` of the dates `t0 + h, t0 + 2h, ...`.

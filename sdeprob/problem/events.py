@@ -16,6 +16,8 @@ from sdeprob.problem.values import Function, coefficient, random_state
 class Jumps(eqx.Module):
     """Adds `size` to the state at Poisson times, and pays `reward`. Each sees the state before the jump.
 
+    An ending sees the overshoot, and a jump beyond a `Reflect` is paid for at once.
+
     Args:
         rate: The mean number of jumps in a unit of time: a number or a function.
         size: A number, a NumPyro distribution, or a function giving either. With no `on` it has the state's form.
@@ -69,6 +71,8 @@ class Extreme(eqx.Module):
 
 class Max(Extreme):
     """For a model's `track`: the highest value since the start, in continuous time.
+
+    With `high` for the state's own maximum, the greatest drawdown is `Max(lambda x, high: high - x)`.
 
     Args:
         of: A component's name or index, or a function of the state and of earlier names in `track`.

@@ -125,6 +125,15 @@ class StoppingRule(Policy):
     """When to stop: a function of the state and the time, which gives true where a `Stop` is to be used.
 
     For a `Stop` with dates, it gives the decision on the date nearest to `t`.
+
+    A model's calls treat its best rule as follows:
+
+    - `evaluate_returns` counts in its error how far the rule may be short of the best. From a start far from `x0` and
+      outside `over`, that is unknown, and the result is not converged.
+    - `exit_times`, `value_at`, `solve` and `simulate` describe following the rule as it was found, and warn of such a
+      start.
+    - `replace` finds the rule again. Where it cannot, as under `vmap`, the copy has none.
+    - Every call refuses the rule after a global that a function reads, or a leaf of the model, has changed.
     """
 
     rights: Rights

@@ -70,6 +70,9 @@ class FieldMetadata(NamedTuple):
 class ReturnField:
     """The law of the return at every start in a region, and at every time up to the horizon.
 
+    A start outside the region is refused. On a grid, laws are interpolated by cubics, none of which crosses a date or a
+    switch. Close to an ending the spread vanishes, so the error as a share of it grows.
+
     Attributes:
         solver: The solver with every size filled in.
         diagnostics: What the solver shows of its work, as for `Returns`.

@@ -5,7 +5,7 @@ Here the derivatives of all steps are computed at once, along the known path. On
 
     dx[k + 1] = (∂f/∂x) dx[k] + df
 
-remains in a loop, where `df` is the change that comes from the inputs. `benchmarks/numpyro_sites.py` times both ways.
+remains in a loop, where `df` is the change that comes from the inputs. `benchmarks/README.md` times both ways.
 """
 
 from collections.abc import Callable

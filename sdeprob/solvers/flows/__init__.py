@@ -44,7 +44,7 @@ Gaussian, since in generator form the mean and the variance come from shared cod
 once with `form="generator"` and once with `form="transitions"`, since each form runs only its own step.
 
 To make it built in, export it here and in `sdeprob/__init__.pyi`, list it in `FOR_MODELS` in `solvers/choice.py`, and
-give it an entry in `docs/api.md`. Then add it to the lists at the top of `tests/solvers/test_flows.py`,
+in `tests/reference.py`. Then add it to the lists at the top of `tests/solvers/test_flows.py`,
 `tests/solvers/test_generator_form.py` and `tests/test_features.py`. The last of those checks the table in
 `docs/features.md`, which needs a column for it.
 """

@@ -25,6 +25,15 @@ class HJB(BuiltIn):
     two barriers a path leaves, it marches the forward equation, and needs no `cells`. With `target=sp.Mean()`, `nodes`
     and `steps` serve the mean's own equation, and the law stays coarse.
 
+    The forward equation needs all of these, and serves no field:
+
+    - One dimension with noise, and on each side an `Absorb` at a level that does not jump in time.
+    - A drift, a diffusion and any `terminal_reward` that are polynomials in the state, and a reward and a discount that
+      do not read it.
+    - No jumps, dates or random payments, at most 64 starts, and at most 64 switches or turns in time.
+
+    With `Jumps`, the state must have one dimension.
+
     Args:
         nodes: The number of nodes along each axis of the state.
         cells: The number of cells along the return's axis, each with a quadratic of its own.

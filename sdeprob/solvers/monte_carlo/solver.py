@@ -28,10 +28,14 @@ class MonteCarlo(BuiltIn):
     takes double steps through the same noise, and the distance between their laws estimates the bias.
     Sobol points drive the paths, and eight independent scrambles of them estimate the sampling error.
 
+    Past 24 Brownian motions, paths are independent. A pair of steps holds up to 512 jumps. Normal and exponential sizes
+    have float32's digits, as the Brownian increments do.
+
     Args:
         paths: The number of paths from each start.
         steps: The number of steps of each path. There are at least two between any two dates or switches.
-        integrator: A Diffrax SDE solver to step with instead. The law stays the same.
+        integrator: A Diffrax SDE solver to step with instead. The law stays the same. One that steps within a step,
+            such as `HalfSolver`, is refused.
         until: With no horizon, for how long paths are followed. The rest of the return is
             extrapolated, and counted in the error.
         growth: The last step's length over the first's.

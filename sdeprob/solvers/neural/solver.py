@@ -54,6 +54,9 @@ class NeuralQuantiles(BuiltIn):
     Its error is measured against Monte Carlo, on fresh paths from up to 18 starts. Other starts are given the worst of
     those errors. Expect 0.02 to 0.1, so give a `tol` of that size.
 
+    It blurs atoms, and in high dimension the corners of a region are neither trained nor checked. With no horizon, the
+    model must not depend on the time.
+
     Args:
         width: The width of its two hidden layers.
         iterations: The number of gradient steps, each on 512 new targets.

@@ -36,6 +36,10 @@ class SketchDP(BuiltIn):
     step is infinitesimal, and the return is standardised. Choose it for a `MarkovChain`; or for many starts in three or
     more dimensions, if the law has no sharp edge. At each state a sweep costs the square of the number of features.
 
+    Smooth features converge fast. `Quartic`, `Parabolic` and `Indicators` are slow, and `Parabolic` may not reach
+    `tol=0.01`. `Polynomials`, of which there may be 12, give exact moments and a rough law. On scattered states, time
+    in a coefficient needs a horizon in the transitions form.
+
     Args:
         form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
             `nodes` nor `steps` is given.

@@ -22,7 +22,7 @@ WALK = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x)
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("name", ["ruin at 1e-4", "double well", "two routes"])  # benchmarks.tails has the rest
+@pytest.mark.parametrize("name", ["ruin at 1e-4", "double well", "two routes"])  # the benchmarks have the rest
 def test_a_rare_chance_is_within_five_percent_and_its_bar(name):
     find, truth = rare.CASES[name]
     chance, bar = find(0)
