@@ -7,6 +7,7 @@ returns, `scales["unit"]`.
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -26,8 +27,10 @@ from sdeprob.agents.look_ahead import Ahead, Form, looked_ahead
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.scales import STORED_STEPS, AgentScales, measure_scales
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
-from sdeprob.agents.stein import stein_step
+from sdeprob.agents.stein import stein_step, step_to_a_law, step_to_a_sample
 from sdeprob.laws.quantiles import QuantileFunction
+
+_Step = Callable[[Array, Array], Array]  # one of those in `stein.py`
 
 _LOOKAHEAD_TIME = "hop"  # the key of `H` among the scales, under which files hold it
 _DISCOUNT_RATE = "discount_rate"  # the key of its mean among the scales, for continuous actions
@@ -174,7 +177,7 @@ class DEICIDE(Agent):
         regression_loss = partial(self._regression_loss, setting, scales, weights)
         if not setting.uses_model:
             targets = batch.reward / scales["unit"] + batch.discount * target_quantiles(batch.next_observation).T
-            return regression_loss(batch, targets.T)
+            return regression_loss(step_to_a_sample, batch, targets.T)
 
         # The time `H` holds `H / h` steps, and so as many chances to terminate.
         assert endings is not None
@@ -190,12 +193,14 @@ class DEICIDE(Agent):
         ahead = looked_ahead(
             self.form, target_quantiles, scales, fixed, batch.observation, rates, scales[_LOOKAHEAD_TIME]
         )
-        ending_loss = regression_loss(endings, endings.reward[:, None] / scales["unit"], is_one_step=True)
+        ending_loss = regression_loss(stein_step, endings, endings.reward[:, None] / scales["unit"], is_one_step=True)
 
         model_loss = (continuing.weight * dynamics_model.negative_log_likelihood(prediction, scales, continuing)).mean()
         # The model's loss adds its gradient but not its value, so that the learning curve shows the laws' loss alone.
         return (
-            regression_loss(continuing, ahead.targets) + ending_loss + (model_loss - jax.lax.stop_gradient(model_loss))
+            regression_loss(step_to_a_law, continuing, ahead.targets)
+            + ending_loss
+            + (model_loss - jax.lax.stop_gradient(model_loss))
         )
 
     def _regression_loss(
@@ -203,6 +208,7 @@ class DEICIDE(Agent):
         setting: TaskSetting,
         scales: AgentScales,
         weights: Networks,
+        step: _Step,
         batch: Batch,
         targets: Float[Array, "batch target"],
         is_one_step: bool = False,
@@ -213,7 +219,7 @@ class DEICIDE(Agent):
 
             c = _change_in_one_step(A(a) - A(π))    what the action adds in one step
             z = q + c H / h                         the particles: the action's quantiles over the time `H`
-            s = stein_step(z, targets)              or from `q + c` if `is_one_step`: the targets look one step ahead
+            s = step(z, targets)                    or from `q + c` if `is_one_step`: the targets look one step ahead
             loss = (mean((z - fixed(z + s))²) + mean(A(π)²) + A(π)₀²) / 2
 
         `fixed` stops the gradient, and `A(π)₀` is the advantage in the mean. Only differences of advantages enter `z`,
@@ -234,7 +240,7 @@ class DEICIDE(Agent):
         # The targets look ahead by `H`, so the change over one step is extrapolated linearly to that time.
         particles = state_quantiles + change * scales[_LOOKAHEAD_TIME] / scales["dt"]
         compared_particles = state_quantiles + change if is_one_step else particles
-        squared_distance = _squared_stein_step(particles, compared_particles, targets)
+        squared_distance = _squared_step(step, particles, compared_particles, targets)
 
         # The penalty is on all entries of the advantage, and once more on its mean.
         losses = squared_distance + (policy_advantage**2).mean(-1) + policy_advantage[:, 0] ** 2
@@ -269,14 +275,14 @@ class DEICIDE(Agent):
             prediction = dynamics_model.predict(setting, scales, target_weights, x, actions)
             return looked_ahead(self.form, target_quantiles, scales, prediction, x, discount_rate, time)
 
-        def law_loss(batch: Batch, targets: Array) -> Array:
+        def law_loss(step: _Step, batch: Batch, targets: Array) -> Array:
             particles = self._state_quantiles(setting, scales, weights, batch.observation)
-            return (batch.weight * _squared_stein_step(particles, particles, targets)).mean() / 2
+            return (batch.weight * _squared_step(step, particles, particles, targets)).mean() / 2
 
         policy_actions = actor.actions(setting, scales, target_weights, x) if setting.is_control else batch.wanted
         assert policy_actions is not None
-        loss = law_loss(batch, ahead_under(policy_actions, scales[_LOOKAHEAD_TIME]).targets)
-        loss += law_loss(endings, endings.reward[:, None] / scales["unit"])
+        loss = law_loss(step_to_a_law, batch, ahead_under(policy_actions, scales[_LOOKAHEAD_TIME]).targets)
+        loss += law_loss(stein_step, endings, endings.reward[:, None] / scales["unit"])
 
         one_step = partial(ahead_under, time=scales["dt"])
         others = model_loss + actor.loss(setting, scales, weights, one_step, target_quantiles, batch)
@@ -364,15 +370,15 @@ def _surveyed(
     return _Survey(setting.objective.sense * scales["life"] * means.mean(), rewards.mean(0), quantiles_at(x))
 
 
-def _squared_stein_step(
-    particles: Float[Array, "batch quantile"], compared: Float[Array, "batch quantile"], targets: Array
+def _squared_step(
+    step: _Step, particles: Float[Array, "batch quantile"], compared: Float[Array, "batch quantile"], targets: Array
 ) -> Float[Array, " batch"]:
-    """Returns the mean square of the Stein step from `compared` to the targets.
+    """Returns the mean square of the step from `compared` to the targets.
 
     It is written as a regression, so that its gradient moves the particles along the step.
     """
-    step = stein_step(jax.lax.stop_gradient(compared), jax.lax.stop_gradient(targets))
-    return ((particles - jax.lax.stop_gradient(particles + step)) ** 2).mean(-1)
+    moves = step(jax.lax.stop_gradient(compared), jax.lax.stop_gradient(targets))
+    return ((particles - jax.lax.stop_gradient(particles + moves)) ** 2).mean(-1)
 
 
 def _can_model(setting: TaskSetting) -> bool:

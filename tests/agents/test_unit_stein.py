@@ -57,3 +57,13 @@ def test_repeated_steps_take_a_gaussian_to_a_skewed_law():
     for _ in range(200):
         particles = particles + stein_step(particles, targets) / 2
     assert abs(np.sort(particles) - targets).mean() < 0.02
+
+
+@pytest.mark.parametrize(("step", "copies"), [(stein.step_to_a_sample, 1), (stein.step_to_a_law, 2)])
+def test_particles_that_have_come_together_part_again(step, copies):
+    law = np.float32(stats.expon.ppf(middle_levels(COUNT)))
+    particles = np.maximum(law, law[COUNT // 2])[None]
+    compiled = jax.jit(step)
+    for _ in range(400):
+        particles = particles + compiled(particles, law.repeat(copies)[None]) / 10
+    assert abs(particles - law).mean() < 0.01
