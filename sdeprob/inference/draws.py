@@ -19,6 +19,7 @@ STEP_ERROR = "{}_step_error"  # the site in which `Model.sample` records its err
 
 _TYPO_SIMILARITY = 0.8  # as `difflib` measures it, above which an unknown name is taken for a misspelling
 _DRAW_AXES = ("chain", "draw", "sample")  # the names that ArviZ gives them
+_EXPORTED_AXES = ("start", "part")  # which `to_arviz` needs for itself
 _ENTRY = re.compile(r"(.+)\[([^,]+)\]")  # the column of one entry of a vector, as in `weights[a]` or `weights[0]`
 
 
@@ -41,7 +42,16 @@ def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
     if len({len(array) for array in draws.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in draws.items())
         raise ModelError(f"posterior must hold equally many draws of each parameter, but {counts}.")
-    return {name: Draws(array, dims_of(params[name])) for name, array in draws.items()}
+    return {name: Draws(array, _dimensions(params, name, variables[name])) for name, array in draws.items()}
+
+
+def _dimensions(params: dict[str, Any], name: str, column: Any) -> tuple[str, ...]:
+    """Returns the names of a parameter's axes: those of its plates, or else those that the posterior has for them."""
+    axes = len(shape_of(params[name]))
+    if dims_of(params[name]) or not (axes and is_data_array(column)):
+        return dims_of(params[name])
+    own_axes = [str(axis) for axis in column.dims if axis not in _DRAW_AXES][-axes:]
+    return tuple("" if axis in params or axis in _EXPORTED_AXES else axis for axis in own_axes)
 
 
 def _variables(posterior: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.statistics import SUMMARY
+from sdeprob.laws.statistics import SUMMARY, CVaR, Statistic, summary_statistics
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,22 +24,23 @@ _DIGITS_WITH_UNKNOWN_BAR = 4
 _DIGITS_WITHOUT_BAR = 9  # where the bar is 0 or infinite, and so sets no place to round to
 
 
-def statistics(estimate: Estimate) -> dict[str, tuple[Array, Array]]:
+def statistics(estimate: Estimate, by_label: Mapping[str, Statistic] = SUMMARY) -> dict[str, tuple[Array, Array]]:
     """Returns the value and the error bar of each summary statistic, by its label. Both have the batch's shape."""
     law = estimate.law
     return {
         name: (statistic._of(law), statistic._error_bar(law, estimate.bias, estimate.sample))
-        for name, statistic in SUMMARY.items()
+        for name, statistic in by_label.items()
     }
 
 
-def summary(estimate: Estimate) -> "pd.DataFrame":
+def summary(estimate: Estimate, risk: CVaR) -> "pd.DataFrame":
     """Returns the table of `Returns.summary`, which has a row for each start and statistic."""
     import pandas as pd
 
-    by_statistic = np.array(list(statistics(estimate).values()))  # the axes are (statistic, value or bar, *batch)
+    by_label = summary_statistics(risk)
+    by_statistic = np.array(list(statistics(estimate, by_label).values()))  # (statistic, value or bar, *batch)
     rows = np.moveaxis(by_statistic, (0, 1), (-2, -1)).reshape(-1, 2)
-    index = pd.Index(list(SUMMARY), name="statistic")
+    index = pd.Index(list(by_label), name="statistic")
     if estimate.shape:
         index = pd.MultiIndex.from_product([estimate.start_labels(), index], names=["start", "statistic"])
     return pd.DataFrame(rows, index, ["value", "error"])

@@ -263,14 +263,15 @@ class Returns(eqx.Module):
             levels = np.random.default_rng(key_data).random(shape)
         return first_order_only(self._law.quantile(levels), gradients.REORDERING)
 
-    def summary(self) -> "pd.DataFrame":
+    def summary(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> "pd.DataFrame":
         """Returns statistics with error bars: three standard errors of sampling, plus the estimated bias.
 
-        The columns are `value` and `error`. A batch has its starts as the first level of the index.
+        The columns are `value` and `error`. A batch has its starts as the first level of the index. The outer
+        quantiles leave the share `alpha` on each side, and the CVaR is that of this share in the `tail`.
 
         The bar of a quantile spans a gap in the law if the mass before that gap is in doubt.
         """
-        return display.summary(self._estimate)
+        return display.summary(self._estimate, CVaR(alpha, tail))
 
     def plot(
         self,
@@ -308,10 +309,13 @@ class Returns(eqx.Module):
         Monte Carlo's paths make four independent chains. Any other law makes one chain: of the unweighted draws that
         it was made from, or else of stratified draws. At most 131,072 draws of each law are exported.
         Rewards that are dicts add `parts`. With uncertain parameters, each draw also has their values, and the
-        `returns_mean` and the `returns_cvar` of the worst share `alpha` that those values give.
+        `returns_mean` and the `returns_cvar` of the worst share `alpha` that those values give. There are then up to
+        1,000 draws, which are resampled, so check R-hat on the original posterior. Each has a quarter of the run's own
+        paths if they are cheap, and otherwise as few as 1,024. `error` leaves out their noise, which the draws of one
+        chain share.
 
         ArviZ's MCSE overstates the noise of Sobol points. Stratified draws number up to 8,192, and a flow gives its own
-        particles if it has 128 or more. There are up to 1,000 draws of uncertain parameters.
+        particles if it has 128 or more.
         """
         return export.returns_to_arviz(self._estimate, self.solver, CVaR(alpha, tail))
 

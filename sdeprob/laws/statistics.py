@@ -534,11 +534,18 @@ def _is_real_scalar(value: Numbers) -> bool:
 
 
 # These are the rows of a summary, by their labels.
-SUMMARY: dict[str, Statistic] = {
-    "mean": Mean(),
-    "std": StandardDeviation(),
-    "5%": Quantile(0.05),
-    "median": Quantile(0.5),
-    "95%": Quantile(0.95),
-    "cvar 5%": CVaR(0.05),
-}
+def summary_statistics(risk: CVaR) -> dict[str, Statistic]:
+    """Returns the statistics of a summary, by their labels."""
+    alpha = float(risk.alpha)
+    side = "" if risk.tail == "lower" else "upper "
+    return {
+        "mean": Mean(),
+        "std": StandardDeviation(),
+        f"{100 * alpha:.12g}%": Quantile(alpha),
+        "median": Quantile(0.5),
+        f"{100 * (1 - alpha):.12g}%": Quantile(1 - alpha),
+        f"{side}cvar {100 * alpha:.12g}%": risk,
+    }
+
+
+SUMMARY = summary_statistics(CVaR(0.05))

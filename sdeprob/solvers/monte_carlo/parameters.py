@@ -18,8 +18,9 @@ from sdeprob.solvers.monte_carlo.planning import NO_PERIOD
 from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 
 _MOST_DRAWS = 1000  # of the parameters
-_DRAW_MULTIPLE = 4  # of the draws, which then fill the `_CHAINS` equally long chains of `laws/export.py` exactly
-_PATHS = 1024  # for each draw
+_CHAINS = 4  # as in `laws/export.py`, which deals the draws to them in turn
+_FEWEST_PATHS = 1024  # for each draw
+_ENOUGH_DRAWS = 500  # past which the time goes to more paths for each
 _CELLS = 128  # of each conditional law
 _SECONDS = 3.0  # nominal, for all the conditional laws; with many starts or costly paths, there are fewer draws
 _PATH_SECONDS = 2e-7  # nominal, for each path beside its steps
@@ -54,15 +55,11 @@ def by_draw(
     repeated = ReturnSampler(with_other_noise, scheme).returns(starts, range(paths))
     share = explained_share(returns, repeated)
 
-    # Each draw then gets a group of paths, and all the groups have the same noise. So their laws differ by the
-    # parameters alone.
+    # Each draw then gets a group of paths. The groups of one chain have the same noise, so their laws differ by the
+    # parameters alone. Each chain has other noise, so that R-hat and MCSE see the error which its draws share.
     path_seconds = len(starts) * (steps * step_seconds(simulation.problem, scheme) + _PATH_SECONDS)
-    affordable = int(np.clip(_SECONDS / path_seconds / _PATHS, _DRAW_MULTIPLE, _MOST_DRAWS))
-    draws = min(affordable // _DRAW_MULTIPLE * _DRAW_MULTIPLE, paths)
-    # If the time or the run's paths allow no more than `_DRAW_MULTIPLE` draws, each gets only one path for each cell.
-    # Both sizes are multiples of `_CELLS`, which the reshape below needs.
-    group_size = _PATHS if draws > _DRAW_MULTIPLE else _CELLS
-    in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(group_size))
+    draws, group_size = _draws_and_paths(paths, _SECONDS / path_seconds)
+    in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(_CHAINS * group_size))
     grouped = simulation._replace(noise=noise._replace(sharing=in_groups))
     conditional = ReturnSampler(grouped, scheme).returns(starts, range(draws * group_size))
     if not (np.isfinite(conditional).all() and np.isfinite(repeated).all()):
@@ -72,6 +69,18 @@ def by_draw(
     ordered = np.sort(conditional.reshape(len(starts), draws, group_size))
     cells = ordered.reshape(len(starts), draws, _CELLS, -1).mean(-1)
     return ConditionalLaws(_parameter_draws(simulation, draws, len(starts)), cells, share, simulation.problem.plates)
+
+
+def _draws_and_paths(run_paths: int, affordable_paths: float) -> tuple[int, int]:
+    """Returns the number of draws, and that of the paths for each, which is a multiple of `_CELLS`.
+
+    The chains together get about as many paths as the run took to meet its tolerance, if those can be afforded.
+    """
+    wanted = max(min(run_paths / _CHAINS, affordable_paths / _ENOUGH_DRAWS), _FEWEST_PATHS)
+    paths = 2 ** int(np.log2(wanted))
+    draws = int(np.clip(affordable_paths / paths, _CHAINS, _MOST_DRAWS))
+    draws = min(draws // _CHAINS * _CHAINS, run_paths)
+    return draws, paths if draws > _CHAINS else _CELLS
 
 
 def explained_share(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
+import xarray as xr
 from numpyro.distributions import LogNormal, Normal
 from scipy import stats
 
@@ -135,3 +136,36 @@ def test_a_parameter_with_a_name_that_arviz_needs_is_refused(name):
     model = sp.Model(x0=0.0, reward=lambda x: x, horizon=1.0, params={name: Normal(0.0, 1.0)})
     with pytest.raises(ValueError, match=f"params has the key '{name}'"):
         model.evaluate_returns([1.0, 2.0], solver=sp.MonteCarlo(paths=64, steps=2), tol=2).to_arviz()
+
+
+def test_each_draws_mean_follows_the_tolerance_and_its_chains_have_their_own_noise():
+    model = sp.Model(
+        x0=0.0,
+        drift=lambda mu: mu,
+        diffusion=1.0,
+        boundaries=[sp.Absorb(above=1.0, reward=1.0)],
+        horizon=1.0,
+        params={"mu": Normal(0.0, 0.01)},
+    )
+    errors = {}
+    for paths in (2**12, 2**16):
+        draws = model.evaluate_returns(solver=sp.MonteCarlo(paths=paths, steps=2), tol=1).to_arviz().posterior
+        mu = draws["mu"].values
+        exact = stats.norm.cdf(mu - 1) + np.exp(2 * mu) * stats.norm.cdf(-mu - 1)
+        errors[paths] = (draws["returns_mean"].values - exact).mean(1)
+    # One chain's mean has the noise of a quarter of the paths, which is at most that of independent ones.
+    assert abs(errors[2**12]).max() < 3 * 0.5 / 2**5
+    assert np.ptp(errors[2**16]) < np.ptp(errors[2**12]) / 2
+
+
+def test_draws_keep_the_names_of_their_dimensions():
+    model = sp.Model(x0=0.0, reward=lambda a, b: a @ b, horizon=1.0, params={"a": np.zeros(2), "b": np.zeros(2)})
+    values = (("draw", "pump"), np.random.default_rng(0).normal(size=(8, 2)))
+    draws = model.with_draws(xr.Dataset({"a": values, "b": values})).evaluate_returns(tol=0.1).to_arviz().posterior
+    assert draws["a"].dims == draws["b"].dims == ("chain", "draw", "pump")
+
+
+def test_a_summary_has_the_tail_that_is_asked_for(predictive):
+    table = predictive.summary(alpha=0.005, tail="upper")
+    assert table.value["99.5%"] == pytest.approx(predictive.quantile(0.995))
+    assert table.value["upper cvar 0.5%"] == pytest.approx(predictive.cvar(0.005, "upper"))

@@ -290,3 +290,20 @@ def test_a_drift_that_stiffens_far_from_many_starts_is_no_rare_outcome():
     starts = np.r_[0.0, np.linspace(-1, 1, 11)]
     returns = model.evaluate_returns(starts, solver=sp.SketchDP(), tol=0.02)
     assert returns.converged.all()
+
+
+def test_a_route_that_meets_little_of_a_common_outcome_raises_no_alarm():
+    """The second of two jumps pays. Some routes meet that only far out, where it is small beside the whole."""
+    model = sp.Model(
+        x0=0.0,
+        jumps=[sp.Jumps(lambda t, m: m * 0.003 * jnp.exp(0.09 * t), size=1.0)],
+        boundaries=[sp.Absorb(above=1.0, reward=1e5)],
+        events=[sp.At(np.arange(1, 20), reward=lambda p: -p)],
+        discount_rate=0.03,
+        horizon=20.0,
+        params={"m": 1.0, "p": 600.0},
+    )
+    returns = model.evaluate_returns(solver=sp.MonteCarlo())
+    hazard = 0.003 / 0.09 * np.expm1(0.09 * 20)
+    assert returns.converged
+    assert returns.sf(0.0) == pytest.approx(1 - (1 + hazard) * np.exp(-hazard), rel=0.03)

@@ -308,8 +308,12 @@ class RareOutcomes:
                 return Findings(unseen=unseen)
 
         found = self._measured(sampler.fit(), body, law, budget)
-        # A window that is too narrow for any of these paths was seen by the search alone.
-        if largest_share.max() > max(_MOST_UNSEEN, _LOST * self._misses_of(body, sampler)[:2].max()):
+        # A window that is too narrow for any of these paths was seen by the search alone. A route that has met only a
+        # little of what they measure is judged on their scale, since on its own any outcome would look large.
+        paths = sampler.first_paths()
+        measured = (body.goal.excesses(paths.fine) * paths.weights).mean(-1).reshape(2, -1).max(-1).sum()
+        lost_share = max(self._misses(body, route.ends, route.weights, measured)[1].max() for route in search.routes)
+        if lost_share > max(_MOST_UNSEEN, _LOST * self._misses_of(body, sampler)[:2].max()):
             return found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
         return found
 
@@ -352,7 +356,9 @@ class RareOutcomes:
         paths = sampler.first_paths()
         return self._misses(body, paths.fine, paths.weights / len(paths.weights))
 
-    def _misses(self, body: _Body, ends: PathEnds, weights: np.ndarray) -> Float[np.ndarray, "*route 3 2"]:
+    def _misses(
+        self, body: _Body, ends: PathEnds, weights: np.ndarray, least_scale: float = 0.0
+    ) -> Float[np.ndarray, "*route 3 2"]:
         """Returns what ordinary paths would get wrong of each tail, as these weighted paths show it.
 
         Where the chance `S` of exceeding is above one over their number `N`, they err by `√(S / N)`, and beyond that
@@ -361,7 +367,7 @@ class RareOutcomes:
         """
         excesses = body.goal.excesses(ends)
         lower, upper = (excesses * weights).sum(-1).reshape(2, -1).max(-1)
-        scale = body.spread + lower + upper or abs(body.median)
+        scale = max(body.spread + lower + upper, least_scale) or abs(body.median)
         allowed = self._allowed(body.median - lower + upper, scale)
         # The ordinary paths will be about as many as the body alone needs.
         paths = max(body.paths, int(min(float(divide(_NOISE_OF_A_LAW * body.spread, allowed)), 2**13) ** 2))
