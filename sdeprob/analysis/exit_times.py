@@ -227,7 +227,8 @@ def find_exit_times(
         outcome = steered_target(estimator.plain, budget, _column_of_target(problem, str(target)))
     outcome = outcome or solve(estimator, budget, progress)
     if outcome.warning:
-        warn(outcome.warning)
+        is_for_a_grid = isinstance(solver, MonteCarlo) and not (target or _estimator(HJB(), task, None).unsupported())
+        warn(outcome.warning + " solver=sp.HJB() takes this model too, and may do better." * is_for_a_grid)
     exits = outcome.solution.exits
     assert exits is not None
     if target is None and isinstance(estimator, PathEstimator) and _may_steer(estimator):

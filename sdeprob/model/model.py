@@ -644,8 +644,9 @@ class Model(Declaration):
         """Returns the model with joint draws of its parameters, of which each path takes one.
 
         `posterior` is an ArviZ object, a `Fit`, a NumPyro `MCMC`, or a dict or DataFrame of arrays whose
-        leading axes are draws, or chains and draws. Variables that are not in `params` are ignored. The entries of
-        a parameter are matched by label to those that it was declared with, or else to the state's.
+        leading axes are draws, or chains and draws. Variables that are not in `params` are ignored, and a parameter
+        with no draws keeps its value. The entries of a parameter are matched by label to those that it was declared
+        with, or else to the state's. `to_arviz` keeps the names of its dimensions, but not their labels.
 
         Example:
             >>> scaled = sp.Model(x0=0.0, reward=lambda k: k, horizon=1.0, params={"k": 0.0})

@@ -233,6 +233,8 @@ def _visits_in_step(
     visits = factors.solve(chain.generator, shift + chain.rate, mass, "T")
     leaving = shift + chain.rate + chain.lost + sum(ending.weights.sum(1) for ending in chain.endings)
     if visits.min() < -visits.max() or not np.isclose(leaving @ visits, mass.sum(), _MASS_TOLERANCE, 1e-200):
+        if np.min(chain.rate) < 0:
+            raise SolverError("discount_rate is far below 0 in part of the grid: give a smaller over=, or bound it.")
         raise SolverError(NEVER_FADES)
     return visits
 

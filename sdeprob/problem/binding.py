@@ -79,7 +79,8 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     except CONCRETIZATION_ERRORS as error:
         raise ModelError(
             f"{argument} uses Python or NumPy on a JAX value. Write jnp.where(x > 0, a, b) for `if`, "
-            "jnp.maximum for max, & and | for `and` and `or`, and jnp.exp for np.exp or math.exp."
+            "jnp.maximum for max, & and | for `and` and `or`, jnp.exp for np.exp or math.exp, and "
+            "jnp.asarray(table)[t.astype(int)] for a look-up."
         ) from error
     except Exception as error:
         if comes_from_a_site(error):
@@ -188,4 +189,6 @@ def _why_unknown(name: str, scope: Scope) -> str:
         return "which only the reward and the update of an At see."
     if name in ("accrued", "discount"):
         return "which only a policy sees."
+    if name == "observation":
+        return "as an agent's policy does. Wrap that: lambda x: jnp.asarray(actions)[learned.policy(jnp.ravel(x))]."
     return f"which is not a known name. {suggestion(name, known)} To add one, declare it in params."

@@ -14,12 +14,13 @@ import numpy as np
 from sdeprob._runtime.arrays import Array, is_traced, renewed
 from sdeprob._runtime.caching import Keyed
 from sdeprob._tracing.replay import CallLog, NoFingerprint, value_fingerprint
-from sdeprob.errors import ModelError
+from sdeprob.errors import ModelError, warn
 from sdeprob.problem import finishing, priors, programs
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, RewardKeys, is_zero
 from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.indices_as_actions import check_policy_gives_actions
 from sdeprob.problem.lookups import check_fixed_indices
 from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
@@ -246,6 +247,20 @@ def _check_whole(model: Declaration, problem: FullProblem) -> None:
     check_starts(problem, start)
     check_fixed_indices(problem, start)
     check_instants(problem, start)
+    check_policy_gives_actions(model, problem, start)
+    _warn_of_a_payment_in_advance(problem)
+
+
+def _warn_of_a_payment_in_advance(problem: FullProblem) -> None:
+    """Warns if an `At` lists its dates from the start itself, since such a date has passed and does nothing."""
+    for dated in problem.dated:
+        times = dated.schedule.times
+        if times is not None and len(times) and not is_traced(times, problem.t0) and times[0] == problem.t0:
+            warn(
+                "An At has its first date at t0, which has passed, so it does nothing then. For a payment in advance, "
+                "make that date t0 + 1e-6.",
+                UserWarning,
+            )
 
 
 def check_starts(problem: FullProblem, starts: Array) -> None:

@@ -142,7 +142,8 @@ def _action_checker(model: Declaration, point: Point) -> Callable[[str, object],
         action = as_float(value)
         if shape is not None and action.shape != shape:
             if action.size != np.prod(shape):
-                raise ModelError(f"{argument} gives shape {action.shape}, but actions have shape {shape}.")
+                hint = " Give the action itself, and not its index." if ends is None and action.size == 1 else ""
+                raise ModelError(f"{argument} gives shape {action.shape}, but actions have shape {shape}.{hint}")
             action = action.reshape(shape)
         return action if ends is None else jnp.clip(action, *ends)
 

@@ -50,7 +50,7 @@ def users_function(x):
     return 2 * x
 
 
-UNARY = "abs ceil cos cumsum exp expm1 floor log log1p logistic neg round rsqrt sign sin sqrt square tanh"
+UNARY = "abs ceil cos cumsum erf erfc exp exp2 expm1 floor log log1p logistic neg round rsqrt sign sin sqrt square tanh"
 BINARY = "add div eq ge gt le lt max min mul ne pow rem sub"
 # For each primitive, a function of a vector that applies it.
 EXAMPLES = {

@@ -233,3 +233,18 @@ def test_replace_changes_only_what_it_names():
 def test_a_start_must_have_the_states_form(x0):
     with pytest.raises(sp.ModelError, match="x0"):
         sp.Model(**PAIR, horizon=1.0).evaluate_returns(x0)
+
+
+def test_a_policy_that_gives_indices_is_refused():
+    arguments = {"x0": 0.0, "drift": lambda action: action, "reward": lambda x: x, "horizon": 1.0, "actions": [-1, 1]}
+    with pytest.raises(sp.ModelError, match="policy gives 0, which is not in actions"):
+        sp.Model(**arguments, policy=lambda x: jnp.where(x < 1, 1, 0))
+    for policy in (lambda x: jnp.where(x < 2, 1, -1), lambda x: jnp.where(x < 2, 1.0, 0.0)):
+        assert sp.Model(**arguments, policy=policy).evaluate_returns().mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_payment_at_the_start_warns():
+    with pytest.warns(UserWarning, match="first date at t0"):
+        sp.Model(x0=0.0, events=[sp.At([0.0, 1.0], reward=1.0)], horizon=2.0)
+    in_advance = sp.Model(x0=0.0, events=[sp.At([1e-6, 1.0], reward=1.0)], horizon=2.0)
+    assert in_advance.evaluate_returns().mean() == pytest.approx(2)
