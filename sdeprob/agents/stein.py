@@ -74,7 +74,7 @@ def _bandwidth(particles: Float[Array, "batch particle"]) -> Float[Array, " batc
 
 def _kernel(particles: Float[Array, "batch particle"]) -> Float[Array, "batch particle particle"]:
     scaled = particles / _bandwidth(particles)[:, None]
-    return jnp.maximum(1 - abs(scaled[..., None] - scaled[:, None]), 0)
+    return jnp.maximum(1 - jnp.abs(scaled[..., None] - scaled[:, None]), 0)
 
 
 def _centred(steps: Float[Array, "batch particle"]) -> Float[Array, "batch particle"]:

@@ -32,7 +32,7 @@ from sdeprob.simulation.time_grid import TimeGrid
 _LEARNING_RATE = 0.005  # from a policy that is a feedback already
 _RATE_FROM_A_CONSTANT = 0.015
 _UPDATES = 480  # in all, at an effort of 1
-# A feedback that is tuned for a CVaR outruns its critic at the usual rate, so it takes more updates at a lower one.
+# A continuous feedback that is tuned for a CVaR outruns its critic at the usual rate, so it takes more, smaller steps.
 _RATE_FOR_A_TAIL = 0.003
 _UPDATES_FOR_A_TAIL = 960
 _PATHS = 64  # in each update, for the mean
@@ -57,7 +57,7 @@ class GeneratorGradient:
 
     def __init__(self, task: ControlTask, start: Start, rng: np.random.Generator):
         _refuse_unseen_effects(task)
-        tunes_a_tail = not (task.objective.is_mean or start.is_constant)
+        tunes_a_tail = not (task.objective.is_mean or start.is_constant or task.has_listed_actions)
         self.updates = _UPDATES_FOR_A_TAIL if tunes_a_tail else _UPDATES
         self.largest_rate = _RATE_FOR_A_TAIL if tunes_a_tail else np.inf
         rate = min(_RATE_FROM_A_CONSTANT if start.is_constant else _LEARNING_RATE, self.largest_rate)
