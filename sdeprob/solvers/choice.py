@@ -30,6 +30,7 @@ from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.flows.solver import ParticleSolver
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
+from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PILOT_PATHS, PathEstimator
 from sdeprob.solvers.monte_carlo.rare_targets import steered_target
@@ -99,7 +100,12 @@ def _solve_and_check(estimator: Estimator, budget: float, progress: bool | None)
     until = None if task.problem.horizon is not None else paths.first(budget).until
     everywhere = np.ones(len(task.starts), bool)
     findings = paths.rare_outcomes(until, budget / 2).findings(outcome.solution.law, PILOT_PATHS, everywhere, None)
-    solution = checked_against(outcome.solution, findings, task, type(estimator.given).__name__)
+    name = type(estimator.given).__name__
+    solution = checked_against(outcome.solution, findings, task, name)
+    if isinstance(estimator, MeanEstimator) and (solution.error > task.tol).any():
+        solution = checked_against(
+            outcome.solution, findings, task, name, estimator.finer_law(outcome.sizes, budget / 2)
+        )
     if (solution.error <= task.tol).all():
         return outcome._replace(solution=solution)
     advice = str(list(solution.errors)[-1].advice)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide
-from sdeprob._runtime.progress import OnProgress
+from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.accuracy.error_rules import richardson_factor
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.growth import MOST_STEP_GROWTH, grown_sizes
@@ -36,6 +36,7 @@ _DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # by which the nodes and t
 _FIRST_NODES = {1: 192, 2: 64}  # along each axis, by the dimension
 _FIRST_STEPS = 48
 _FEWEST_NODES = 8  # at any level
+_CELLS_FACTOR = 3  # on the coarse law's cells, for a law whose tails are compared with steered paths
 _LAW_TOL = 0.02  # the tolerance that sets the sizes of the coarse law
 _ROUNDING = 1e-12  # a law whose mean is off by less than this share of its size is not moved
 
@@ -232,6 +233,16 @@ class MeanEstimator(Estimator):
         faults = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
         # With no faults, an error of 0 at each start keeps the errors from being empty.
         return Solution(law, faults or {MEAN: 0 * by_level[0]}, lambda: shifts, target_errors=errors)
+
+    def finer_law(self, sizes: Sizes, budget: float) -> QuantileFunction | None:
+        """Returns the whole law on the mean's own grid, or `None` if the budget is too small for that.
+
+        Its tails show what that grid sees, whereas those of the coarse law may be off by more than the mean's error.
+        """
+        sizes = sizes.replace(cells=sizes.cells and _CELLS_FACTOR * sizes.cells)
+        if self.law_estimator.seconds(sizes) > budget:
+            return None
+        return self.law_estimator.run(sizes, no_progress).law
 
     def _coarse_sizes(self, sizes: Sizes) -> Sizes:
         """Returns the sizes for the whole law, which are no finer than its usual first ones."""

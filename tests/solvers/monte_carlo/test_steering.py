@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 
 import sdeprob as sp
 from sdeprob.solvers.monte_carlo.steering.paths import SteeredPaths
+from tests.exact import options
 from tests.exact.hidden import FAMILIES, random_model
 from tests.sweeps import swept
 
@@ -307,3 +308,16 @@ def test_a_route_that_meets_little_of_a_common_outcome_raises_no_alarm():
     hazard = 0.003 / 0.09 * np.expm1(0.09 * 20)
     assert returns.converged
     assert returns.sf(0.0) == pytest.approx(1 - (1 + hazard) * np.exp(-hazard), rel=0.03)
+
+
+def test_a_grids_price_is_not_failed_by_the_tail_of_its_coarse_law():
+    price = options.KNOCK_OUT.evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=1e-3)
+    assert price.converged
+    assert price.mean() == pytest.approx(options.knock_out(), rel=1e-3)
+
+
+@pytest.mark.verify
+def test_a_grids_price_is_failed_by_an_outcome_that_it_misses():
+    model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: 1 + x + 1e9 * (abs(x - 5) < 1e-4))
+    with pytest.warns(sp.AccuracyWarning):
+        assert not model.evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=0.01, budget=5).converged

@@ -81,12 +81,17 @@ def _with_measured_tails(run: Run, simulation: Simulation, scheme: Scheme, findi
     return solution._replace(errors=ordinary.errors | errors)
 
 
-def checked_against(solution: Solution, findings: list[Findings], task: Task, solver: str) -> Solution:
-    """Returns another method's solution, with the part of the measured tails that its law gets wrong as an error."""
+def checked_against(
+    solution: Solution, findings: list[Findings], task: Task, solver: str, law: QuantileFunction | None = None
+) -> Solution:
+    """Returns another method's solution, with the part of the measured tails that its law gets wrong as an error.
+
+    A `law` that is given is compared with those tails in place of the solution's own.
+    """
     if not any(found.matters for found in findings):
         return solution
-    laws = (solution.law.map(itemgetter(start)) for start in range(len(findings)))
-    misses = np.array([_miss(law, found) for law, found in zip(laws, findings, strict=True)])
+    law = solution.law if law is None else law
+    misses = np.array([_miss(law.map(itemgetter(start)), found) for start, found in enumerate(findings)])
     first = next(found for found in findings if found.matters)
     source = ErrorSource("rare outcomes", "", f"{first.cause} {solver} misses it: use sp.MonteCarlo().")
     if misses.any():
