@@ -102,7 +102,7 @@ def test_an_action_on_a_date_and_at_the_horizon_with_an_uncertain_parameter():
 def test_the_generator_improves_the_cvar_of_listed_actions_that_set_the_noise():
     model = sp.Model(
         x0=np.zeros(3),
-        drift=lambda action: jnp.array([2 * action, 0.0, 0.0]),
+        drift=lambda action: jnp.array([1.5 * action, 0.0, 0.0]),
         diffusion=lambda action: jnp.array([action, 0.0, 0.0]),
         reward=lambda x: x[0],
         boundaries=[FAR_AWAY],
@@ -110,10 +110,10 @@ def test_the_generator_improves_the_cvar_of_listed_actions_that_set_the_noise():
         actions=[0.0, 1.0],
     )
     cvar = law_of(model.optimize_policy(objective=sp.CVaR(0.2))).cvar(0.2)
-    best = best_cvar_of_holding(2.0, 0.2)
-    bold = 1 - stats.norm.pdf(stats.norm.ppf(0.2)) / 0.2 / math.sqrt(3)  # always holding is best for the mean
-    # The error of sampling is 0.004. A network finds a local optimum, and gains about half of what the tree does.
-    assert bold + 3 * 0.004 < cvar < best + 0.015
+    best = best_cvar_of_holding(1.5, 0.2)
+    # Always holding, which is best for the mean, has a CVaR of -0.058, and never holding has 0. So only a policy that
+    # reads the state is above 0 by three errors of sampling. A network finds a local optimum, short of the tree's.
+    assert 3 * 0.004 < cvar < best + 0.015
 
 
 @pytest.mark.verify
