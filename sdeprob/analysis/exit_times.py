@@ -228,7 +228,8 @@ def find_exit_times(
     outcome = outcome or solve(estimator, budget, progress)
     if outcome.warning:
         is_for_a_grid = isinstance(solver, MonteCarlo) and not (target or _estimator(HJB(), task, None).unsupported())
-        warn(outcome.warning + " solver=sp.HJB() takes this model too, and may do better." * is_for_a_grid)
+        hint = " solver=sp.HJB() takes this model too, and may do better." if is_for_a_grid else ""
+        warn(outcome.warning + hint)
     exits = outcome.solution.exits
     assert exits is not None
     if target is None and isinstance(estimator, PathEstimator) and _may_steer(estimator):

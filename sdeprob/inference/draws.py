@@ -42,15 +42,18 @@ def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
     if len({len(array) for array in draws.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in draws.items())
         raise ModelError(f"posterior must hold equally many draws of each parameter, but {counts}.")
-    return {name: Draws(array, _dimensions(params, name, variables[name])) for name, array in draws.items()}
+    return {name: Draws(array, _dimensions(params, name, source)) for name, array in draws.items()}
 
 
-def _dimensions(params: dict[str, Any], name: str, column: Any) -> tuple[str, ...]:
-    """Returns the names of a parameter's axes: those of its plates, or else those that the posterior has for them."""
+def _dimensions(params: dict[str, Any], name: str, source: Any) -> tuple[str, ...]:
+    """Returns the names of a parameter's axes: those of its plates, or else those that a Dataset has for them.
+
+    Separate arrays could use one name for axes of different lengths, so their names are not taken.
+    """
     axes = len(shape_of(params[name]))
-    if dims_of(params[name]) or not (axes and is_data_array(column)):
+    if dims_of(params[name]) or not (axes and hasattr(source, "data_vars")):
         return dims_of(params[name])
-    own_axes = [str(axis) for axis in column.dims if axis not in _DRAW_AXES][-axes:]
+    own_axes = [str(axis) for axis in source[name].dims if axis not in _DRAW_AXES][-axes:]
     return tuple("" if axis in params or axis in _EXPORTED_AXES else axis for axis in own_axes)
 
 
