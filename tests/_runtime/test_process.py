@@ -60,16 +60,21 @@ def test_a_fork_a_full_disk_and_a_signal(tmp_path):
     assert sp.load(tmp_path / "result.nc").converged
 
 
-# The signal comes just after XLA has begun to compile the training.
+# The signal comes during the first compilation that lasts 0.2 s. The training's takes over ten times as long.
 INTERRUPTED = """
 import os, signal, threading
 import jax, numpy as np
 import sdeprob as sp
 
-def interrupt(event, duration_secs, fun_name="", **_):
-    if "to_mlir" in event and duration_secs > 0.1:
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        jax.monitoring.unregister_event_duration_listener(interrupt)
+timers = []
+
+def interrupt(event, duration_secs, **_):
+    if "to_mlir" in event:
+        timers.append(threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)))
+        timers[-1].start()
+    elif "backend_compile" in event:
+        while timers:
+            timers.pop().cancel()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.monitoring.register_event_duration_secs_listener(interrupt)
