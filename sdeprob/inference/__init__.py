@@ -9,7 +9,8 @@ A fit goes through these stages:
    has the likelihood of exit times.
 3. `unknowns` makes the parameters one unconstrained vector, with the help of `centring`, and `modes` finds the
    posterior's modes, each by `peak`.
-4. `sampling` runs chains from there, by NUTS or by `metropolis`, and `posterior` checks them.
+4. `sampling` runs chains from there, by NUTS or by `metropolis`, and `posterior` checks them. `shapes` then compares
+   the likelihood's transitions with simulated ones.
 5. `fit` presents the result, through `current`, `export` and `plots`.
 
 `draws` reads a posterior that came from anywhere else, and `sites/` makes the process a site of a NumPyro program.

@@ -15,7 +15,20 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import Draws, shape_of
 from sdeprob.problem.programs import dims_of
 
-STEP_ERROR = "{}_step_error"  # the site in which `Model.sample` records its error, as a share of what is tolerable
+# In these sites `Model.sample` records its errors, as shares of what is tolerable.
+STEP_ERROR = "{}_step_error"
+SHAPE_ERROR = "{}_shape_error"
+_WARNINGS_BY_SITE = {
+    STEP_ERROR: (
+        "The steps of the site {site!r} were too long for this posterior, and erred by {error:.2g} times what is "
+        "tolerable. Sample it again with more steps in model.sample."
+    ),
+    SHAPE_ERROR: (
+        "The likelihood of the site {site!r} differs from the model's transition law by {error:.2g} times what is "
+        "tolerable, so the posterior is approximate. Use closer observations, or leave obs= out and observe a narrow "
+        "NumPyro distribution around the path."
+    ),
+}
 
 _TYPO_SIMILARITY = 0.8  # as `difflib` measures it, above which an unknown name is taken for a misspelling
 _DRAW_AXES = ("chain", "draw", "sample")  # the names that ArviZ gives them
@@ -28,7 +41,7 @@ def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
     params = model.params
     source = _variables(posterior)
     variables = _by_name(source)
-    _warn_of_long_steps(variables)
+    _warn_of_inexact_sites(variables)
     missing = [name for name in params if name not in variables]
     # Other tools add variables of their own, whereas each key of a dict was typed.
     _refuse_misspellings([name for name in variables if name not in params], missing, isinstance(source, dict))
@@ -83,17 +96,15 @@ def _by_name(variables: Any) -> dict[str, Any]:
     return {name: variables[list(labels)].rename(columns=labels) for name, labels in entries.items()} | by_name
 
 
-def _warn_of_long_steps(variables: dict[str, Any]) -> None:
-    """Warns if the posterior came through `Model.sample`, and at most of its draws that took too few steps."""
-    suffix = STEP_ERROR.format("")
-    for name, draws in variables.items():
-        if name.endswith(suffix) and not is_traced(draws):
-            error = np.median(np.nan_to_num(np.asarray(draws, float), nan=np.inf))
-            if error > 1:
-                warn(
-                    f"The steps of the site {name.removesuffix(suffix)!r} were too long for this posterior, and erred "
-                    f"by {error:.2g} times what is tolerable. Sample it again with more steps in model.sample."
-                )
+def _warn_of_inexact_sites(variables: dict[str, Any]) -> None:
+    """Warns if the posterior came through `Model.sample`, and at most of its draws that had too large an error."""
+    for pattern, warning in _WARNINGS_BY_SITE.items():
+        suffix = pattern.format("")
+        for name, draws in variables.items():
+            if name.endswith(suffix) and not is_traced(draws):
+                error = np.median(np.nan_to_num(np.asarray(draws, float), nan=np.inf))
+                if error > 1:
+                    warn(warning.format(site=name.removesuffix(suffix), error=error))
 
 
 def _refuse_misspellings(unused: list[str], missing: list[str], were_typed: bool) -> None:

@@ -5,23 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
-from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, middle_levels
-from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.inference.complete import AugmentedLikelihood, CompleteDataLikelihood
 from sdeprob.inference.deterministic import OdeLikelihood
-from sdeprob.inference.families import residuals
 from sdeprob.inference.gaps import barrier_switches_in_a_gap, edges_of, inputs_by_piece, motion_timeline
 from sdeprob.inference.grid_filter import GridFilter, squarings_for
 from sdeprob.inference.impossible import check_states
 from sdeprob.inference.inputs import ACTION, check_actions, input_shapes, with_open_inputs
 from sdeprob.inference.kalman import KalmanFilter, is_linear
-from sdeprob.inference.likelihood import Steps
 from sdeprob.inference.moments import diffusion_matrix
 from sdeprob.inference.observations import Observations, observations
 from sdeprob.inference.peak import (
@@ -43,8 +38,8 @@ from sdeprob.inference.series import (
     noise_by_component,
     starts_at_a_plain_number,
 )
+from sdeprob.inference.shapes import WORST_SHAPE_ERROR, shape_error
 from sdeprob.inference.unknowns import Unknowns, check_priors, varying_names
-from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.problem.build import with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import supplied
@@ -67,10 +62,6 @@ _NOISELESS_STEP = 0.1  # stands in for the typical step of a hidden component th
 # These set the checks that follow sampling.
 _WORST_SHIFT = 0.5  # of all log likelihood terms together, which bounds the posterior's in its standard deviations
 _GRID_CHECK_DRAWS = 12  # of the posterior, at which the fixed grid is compared with the adaptive one
-_CHECKED_GAPS = 8  # whose transitions are simulated
-_CHECK_PATHS = 2048  # over each of those gaps
-_CHECK_STEPS = 256  # of each of those paths
-_WORST_SHAPE_ERROR = 0.12  # as `_shape_error` measures it
 
 
 @dataclasses.dataclass
@@ -438,7 +429,7 @@ def _transition_law_warning(
         return "The ODE is too stiff or too fast to be solved over these gaps, so the posterior is approximate."
     if not peak.is_resolved:
         difference = "in its moments"
-    elif (error := _shape_error(fitted, states, peak.steps, key_data)) > _WORST_SHAPE_ERROR:
+    elif (error := shape_error(fitted, states, peak.steps, key_data)) > WORST_SHAPE_ERROR:
         difference = f"by {error:.2g} of its spread"
     else:
         return None
@@ -469,50 +460,3 @@ def _grid_warning(posterior: Posterior, likelihood: GridFilter) -> str | None:
         "The filter's grid does not hold the hidden state for all of the posterior, which is thus approximate: "
         f"the log likelihood errs by {variation:.2g}. Tighten the priors, above all those on that state's noise."
     )
-
-
-def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], steps: int, key_data: Array) -> float:
-    """Returns how far from standard normal the residuals of simulated transitions are, in the worst component.
-
-    It is their Wasserstein-1 distance from that law, averaged over a few gaps and divided by `E|Z|`.
-
-    The likelihood gives a transition the right moments, but only an assumed family. If that family is right too,
-    transitions that are simulated from the model have standard normal residuals.
-    """
-    later_rows = np.flatnonzero(~series.is_first)
-    checked_rows = later_rows[np.unique(np.linspace(0, len(later_rows) - 1, _CHECKED_GAPS).astype(int))]
-    normal_quantiles = ndtri(middle_levels(_CHECK_PATHS))[:, None]
-    floor = 1e-12 * states.max(0)[:, None]  # a simulated path may reach 0, where a positive family has no score
-
-    distances = []
-    for row in checked_rows:
-        start = states[row - 1]
-        edges = np.asarray(series.edges[:, row])
-        inputs = jax.tree.map(lambda array, row=row: array[..., row], (series.row_inputs, series.piece_inputs))
-        held = series.in_a_row({}, *inputs).over_a_gap(edges)
-        # The transition law knows no boundaries or dates, so the simulation must have none either.
-        problem = dataclasses.replace(held.problem.free_motion(), jumps=held.problem.jumps if held.jumps else ())
-        simulated = simulate_transitions(problem, start[None], edges[[0, -1]], _CHECK_PATHS, _CHECK_STEPS, key_data)
-        # The axes `[d, start, path]` lose that of the one start, so the paths lie where `series.values` has its rows.
-        ends = simulated.ends[:, 0]
-        ends = np.where(series.is_positive[:, None], np.maximum(ends, floor), ends)
-        # The simulated ends take the place of the observations. They are true states, with no noise of measurement.
-        as_data = dataclasses.replace(held, values=ends, is_noisy=(False,) * len(ends))
-        quantiles = np.sort(_residuals_over_one_gap(as_data, start, edges, steps), axis=0)
-        distances.append(abs(quantiles - normal_quantiles).mean(0))
-    return float(np.mean(distances, 0).max() / abs(normal_quantiles).mean())
-
-
-@jit
-def _residuals_over_one_gap(
-    series: ObservedSeries, start: Float[Array, " d"], edges: Float[Array, " edge"], steps: Steps
-) -> Float[jax.Array, "path d"]:
-    """Returns the residuals of `series.values`, each column of which is an end of this one gap from `start`."""
-    law = series.transition(start, edges, steps)
-    if not series.jumps:
-        return residuals(series.families, law.moments, series.values).T
-    # A mixture has no one correlation matrix, so its marginal scores are used.
-    # The one law is repeated along an axis of rows, one for each path. The key serves only the draws, which are unused.
-    for_each_path = law.map(lambda array: array[..., None] + np.zeros(_CHECK_PATHS))
-    _, scores = series.draws_and_scores(for_each_path, 0 * series.values, jax.random.key(0))
-    return scores

@@ -467,7 +467,8 @@ class Model(Declaration):
 
         With no `obs` the path is latent. Its standard normal increments are the site `{name}_increments`, and `name` is
         a deterministic site. With `obs`, the site `name` has the log likelihood of each row, as `fit` computes it. The
-        deterministic site `{name}_step_error` is above 1 where `steps` are too few, and `with_draws` then warns.
+        deterministic site `{name}_step_error` is above 1 where `steps` are too few. With `obs`, `{name}_shape_error` is
+        above 1 where that likelihood differs from simulated transitions, jumps aside. `with_draws` warns of both.
 
         Parameters that have priors become sites too, under their own names. Within `numpyro.plate`, each unit has a
         path of its own, and the plate's axes come before the time's.

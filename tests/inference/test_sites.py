@@ -126,6 +126,37 @@ def test_the_terms_are_those_of_fit_even_for_traced_data(name):
             assert terms[terms != 0] == pytest.approx(expected, abs=1e-5)
 
 
+def shape_error_of(model, times, states):
+    return handlers.trace(model.sample).get_trace("p", times, obs=states)["p_shape_error"]["value"]
+
+
+@verify
+def test_the_shape_error_is_small_for_an_exact_transition_and_large_across_two_wells():
+    """The transition of the stock is lognormal, as the likelihood takes it to be. That of the wells has two modes."""
+    times = 2.0 * np.arange(12)
+    states = np.r_[1.0, np.nan, np.linspace(0.8, 1.2, 10)]
+    stock = sp.Model(x0=1.0, drift=lambda x: 0.1 * x, diffusion=lambda x: 0.3 * x, track={"high": sp.Max()})
+    wells = sp.Model(x0=1.0, drift=lambda x, rate: rate * (x - x**3), diffusion=0.8, params={"rate": 1.0})
+    assert shape_error_of(stock, times, states) < 0.1
+    assert shape_error_of(wells, times / 100, states) < 0.1
+    error = shape_error_of(wells, times, states)
+    with pytest.warns(sp.AccuracyWarning, match="likelihood of the site 'p' differs"):
+        wells.with_draws({"rate": [1.0], "p_shape_error": [error]})
+
+
+@verify
+def test_the_shape_error_reads_the_parameters_of_each_unit():
+    wells = sp.Model(x0=1.0, drift=lambda x, rate: rate * (x - x**3), diffusion=0.8, params={"rate": 1.0})
+
+    def program(rates):
+        with numpyro.plate("units", 2):
+            wells.replace(params={"rate": rates}).sample("p", np.arange(1.0, 4.0) * 2, obs=np.ones((2, 3)))
+
+    error_with = jax.jit(lambda rates: handlers.trace(program).get_trace(rates)["p_shape_error"]["value"])
+    assert (error_with(np.zeros(2)) < 0.01).all()  # each unit is then a Brownian motion
+    assert (error_with(np.array([0.0, 1.0])) > 1).all()
+
+
 @verify
 def test_an_observed_site_gives_the_posterior_of_fit():
     times = np.arange(60) / 2

@@ -127,6 +127,24 @@ def latent_path(
     return jnp.asarray(problem.layout.wrapped(path)), jax.lax.stop_gradient(error)
 
 
+def end_of_a_gap(
+    problem: FullProblem,
+    start: Float[Array, " d"],
+    times: Float[Array, " step+1"],
+    normals: Float[Array, "step channel"],
+    side_offset: Array | None,
+) -> Float[Array, " d"]:
+    """Returns the state after one step between each two times. The problem must have no dates and no tracks."""
+    shared = (dataclasses.replace(problem, floor=_FLOOR), side_offset)
+    inputs = _StepInputs(times[:-1] - problem.t0, jnp.diff(times), normals, None)
+
+    def advance(state: Array, step: _StepInputs) -> tuple[Array, None]:
+        return _step(_SCHEME, shared, state, step), None
+
+    end, _ = jax.lax.scan(advance, start, inputs)
+    return end
+
+
 def _stepper(problem: FullProblem, side_offset: Array | None, start: Array) -> Stepper:
     limit = None if side_offset is None else OneSidedLimit(side_offset, None)
     return Stepper.of(problem, events_of(problem), Origin.at(start), limit, Loops())

@@ -56,6 +56,7 @@ class Plan(NamedTuple):
 
     families: Families
     steps: int
+    is_linear: bool
     is_exact: bool
     uses_kalman: bool
 
@@ -92,7 +93,7 @@ def plan_for(
             is_positive = (np.nan_to_num(values, nan=1.0) > 0).all(0) & (typical > 0)
             uses_kalman = _needs_a_filter(is_seen, is_a_linear_model)
         families = families_of(problem, float(problem.t0), typical, is_positive)
-    return Plan(families, steps or (1 if is_exact else _DEFAULT_STEPS), is_exact, uses_kalman)
+    return Plan(families, steps or (1 if is_exact else _DEFAULT_STEPS), is_a_linear_model, is_exact, uses_kalman)
 
 
 def _cannot_pass_zero(problem: FullProblem, typical: Float[np.ndarray, " d"]) -> Bool[np.ndarray, " d"]:
@@ -143,6 +144,17 @@ def _last_whole_rows(is_whole: Bool[Array, "*unit time"]) -> Array:
     return xp.maximum.accumulate(xp.concatenate([0 * rows[..., :1], rows], -1), axis=-1)
 
 
+def states_before(start: Float[Array, " d"], states: Float[Array, "time d"]) -> Float[jax.Array, "time d"]:
+    """Returns the state from which each row's transition sets out: the last whole row before it, or else the start."""
+    rows = jnp.concatenate([start[None], states])
+    return rows[_last_whole_rows(~jnp.isnan(states).any(1))[:-1]]
+
+
+def squarings_in(dtype: np.dtype) -> int:
+    """Returns the number of squarings in a matrix exponential at this precision."""
+    return SQUARINGS if dtype == np.float64 else _SQUARINGS_IN_FLOAT32
+
+
 @partial(jit, static_argnames="plan")
 def row_terms(
     problem: FullProblem,
@@ -185,7 +197,7 @@ def row_terms(
         is_noisy=(False,) * len(start),
         varying=(),
         most_jumps=MOST_JUMPS,  # the rates are not known beforehand
-        squarings=SQUARINGS if rows.dtype == np.float64 else _SQUARINGS_IN_FLOAT32,
+        squarings=squarings_in(rows.dtype),
     )
     with full_precision():
         terms = likelihood(series).terms({}, plan.steps)[1:]

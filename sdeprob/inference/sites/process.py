@@ -19,10 +19,10 @@ from sdeprob._runtime.labels import as_pandas, is_pandas
 from sdeprob.accuracy.gradients import guarded, with_switches_guarded
 from sdeprob.accuracy.save_times import checked_times
 from sdeprob.errors import ModelError
-from sdeprob.inference.draws import STEP_ERROR
+from sdeprob.inference.draws import SHAPE_ERROR, STEP_ERROR
 from sdeprob.inference.jumps import jump_sources
 from sdeprob.inference.numpyro_modules import bind_submodules
-from sdeprob.inference.sites import latent, observed
+from sdeprob.inference.sites import latent, observed, shapes
 from sdeprob.inference.sites.motion import motion_of, timeline_of
 from sdeprob.inference.sites.states import States
 from sdeprob.inference.sites.steps import steps_through
@@ -35,6 +35,7 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.scope import parameter_scope
 from sdeprob.problem.start import evaluated
 from sdeprob.problem.state import Layout
+from sdeprob.problem.time.timeline import Timeline
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution, suggestion
 
@@ -106,7 +107,6 @@ def _latent_site(
     cells = latent.default_cells(problem, len(times)) if steps is None else steps * len(times)
     timeline = timeline_of(problem, times, starts[0])
     path_steps = steps_through(problem, times, timeline, cells, _SHARE_BY_LENGTH if steps is None else 0.0)
-    side_offset = None if timeline is None or not timeline.side_offset else np.asarray(timeline.side_offset)
     shape = (cells, latent.normals_in_a_step(problem))
     normals: Any = np.zeros(units.shape + shape)
     if problem.noise is not None:
@@ -115,7 +115,7 @@ def _latent_site(
 
     def path_of_a_unit(params: dict[str, Array], start: Array, normals: Array) -> tuple[Array, Array]:
         own, (start, normals) = guarded(_given(problem, params), (start, normals))  # type: ignore[type-var]
-        return latent.latent_path(own, start, normals, path_steps, side_offset, is_exact)
+        return latent.latent_path(own, start, normals, path_steps, _side_offset(timeline), is_exact)
 
     paths, errors = units.mapped(path_of_a_unit, starts, units.flat(normals))
     numpyro.deterministic(STEP_ERROR.format(name), errors)
@@ -136,7 +136,8 @@ def _observed_site(
     plan = observed.plan_for(problem, starts[0], flat, steps)
     # The filter carries what it knows from each row to the next, so for it no row is a gap.
     is_whole = np.ones(flat.shape[:2], bool) if plan.uses_kalman else ~namespace(flat).isnan(flat).any(-1)
-    edges = observed.edges_between(problem, times, timeline_of(problem, times, starts[0]), is_whole)
+    timeline = timeline_of(problem, times, starts[0])
+    edges = observed.edges_between(problem, times, timeline, is_whole)
 
     def terms_of_a_unit(plan: observed.Plan, params: dict[str, Array], start: Array, *rows: Array) -> Array:
         own = with_switches_guarded(_given(problem, params))
@@ -152,7 +153,17 @@ def _observed_site(
         numpyro.sample(name, observed.Rows(terms_of, rows_first.shape), obs=rows_first)
     error = observed.step_error(partial(terms_of, rows_first), plan)
     numpyro.deterministic(STEP_ERROR.format(name), jnp.broadcast_to(error, units.shape))
+
+    error = jnp.zeros(())  # the transitions of a linear model are normal
+    if not plan.is_linear:
+        numbers = (_given(problem, {}), units.params, starts, flat, edges, _side_offset(timeline))
+        error = shapes.shape_error(*jax.lax.stop_gradient(numbers), plan)
+    numpyro.deterministic(SHAPE_ERROR.format(name), jnp.broadcast_to(error, units.shape))
     return model._layout.unflatten(jnp.asarray(states))
+
+
+def _side_offset(timeline: Timeline | None) -> np.ndarray | None:
+    return None if timeline is None or not timeline.side_offset else np.asarray(timeline.side_offset)
 
 
 def _given(problem: FullProblem, params: Mapping[str, Array]) -> FullProblem:
