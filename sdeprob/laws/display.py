@@ -88,7 +88,7 @@ def rounded(value: float | Array, bar: float | Array) -> str:
 
 
 def _title(estimate: Estimate) -> str:
-    return f"Returns from a batch of starts, of shape {estimate.shape}" if estimate.shape else "Returns"
+    return f"Returns, in a batch of shape {estimate.shape}" if estimate.shape else "Returns"
 
 
 def _rows(estimate: Estimate) -> list[list[str]]:

@@ -14,7 +14,7 @@ from sdeprob.laws.statistics import CVaR
 
 Plates: TypeAlias = Mapping[str, Sequence[str]]  # for some parameters, the plate of each axis, or "" if it has none
 
-_CHAINS = 4  # it divides the number of Sobol scrambles, to which paths are dealt in turn, so chains share no scramble
+CHAINS = 4  # it divides the number of Sobol scrambles, to which paths are dealt in turn, so chains share no scramble
 _MOST_STRATA = 8192  # for each law
 _FEWEST_STRATA = 128  # for each law, however large its batch is
 _MOST_STRATA_IN_BATCH = 2**24  # for all its laws together, which bounds their memory
@@ -193,7 +193,7 @@ def posterior(
 
     _, first_draws = next(iter(variables.values()))
     count = len(first_draws)
-    chains = min(_CHAINS, count) if origin is PATHS else 1
+    chains = min(CHAINS, count) if origin is PATHS else 1
     chain_length = count // chains
     dealt = np.arange(chain_length * chains).reshape(-1, chains).T  # draw `i` goes to the chain `i % chains`
     # Sorted particles, or Sobol points in their own order, would look like a chain that mixes badly.

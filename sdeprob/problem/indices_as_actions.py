@@ -12,11 +12,11 @@ from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.lookups import states_around
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.scope import policy_scope
 
-_STATES = 256  # at which the policy is tried
-_DISTANCES = (1e-2, 1e2)  # the range of their distances from the start, relative to 1 + |start|
+_DISTANCES = (1e-2, 1e2)  # the range of distances from the start at which the policy is tried, relative to 1 + |start|
 
 
 def check_policy_gives_actions(model: Declaration, problem: FullProblem, start: Array) -> None:
@@ -31,9 +31,7 @@ def check_policy_gives_actions(model: Declaration, problem: FullProblem, start: 
 
     if not jnp.issubdtype(jax.eval_shape(decision, start).dtype, jnp.integer):
         return
-    directions = np.random.default_rng(0).normal(size=(_STATES, len(start)))
-    states = start + np.geomspace(*_DISTANCES, _STATES)[:, None] * (1 + np.abs(start)) * directions
-    decisions = jax.jit(jax.vmap(decision))(states)
+    decisions = jax.jit(jax.vmap(decision))(states_around(start, *_DISTANCES))
     if is_traced(decisions):
         return
     given = np.unique(decisions)

@@ -118,14 +118,19 @@ def _misreads_in_any_state(
     return at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters))
 
 
+def states_around(start: Float[Array, " d"], nearest: float, furthest: float) -> Float[Array, "point d"]:
+    """Returns states in fixed random directions, at distances from the start that are relative to `1 + |start|`."""
+    distances = np.geomspace(nearest, furthest, _SCATTERED_POINTS)
+    directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
+    return start + distances[:, None] * (1 + np.abs(start)) * directions
+
+
 def scattered(traced: Traced, problem: FullProblem, start: Array) -> IndexOutOfRange:
     """Returns the first index out of range at each of many points, at distances of every size from the start.
 
     Paths may never reach these points, so a misread here shows only that one is possible.
     """
-    distances = np.geomspace(_NEAREST, _FURTHEST, _SCATTERED_POINTS)
-    directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
-    states = start + distances[:, None] * (1 + np.abs(start)) * directions
+    states = states_around(start, _NEAREST, _FURTHEST)
     span = _SPAN_WITH_NO_HORIZON if problem.horizon is None else problem.horizon - problem.t0
     times = problem.t0 + span * np.linspace(_END_MARGIN, 1 - _END_MARGIN, _SCATTERED_POINTS)
     return _misreads_at(traced, problem, times, states, np.arange(_SCATTERED_POINTS, dtype=np.int32))

@@ -6,6 +6,7 @@ from jaxtyping import Float
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ConditionalLaws
+from sdeprob.laws.export import CHAINS
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.costs import step_seconds
@@ -18,7 +19,6 @@ from sdeprob.solvers.monte_carlo.planning import NO_PERIOD
 from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 
 _MOST_DRAWS = 1000  # of the parameters
-_CHAINS = 4  # as in `laws/export.py`, which deals the draws to them in turn
 _FEWEST_PATHS = 1024  # for each draw
 _ENOUGH_DRAWS = 500  # past which the time goes to more paths for each
 _CELLS = 128  # of each conditional law
@@ -59,7 +59,7 @@ def by_draw(
     # parameters alone. Each chain has other noise, so that R-hat and MCSE see the error which its draws share.
     path_seconds = len(starts) * (steps * step_seconds(simulation.problem, scheme) + _PATH_SECONDS)
     draws, group_size = _draws_and_paths(paths, _SECONDS / path_seconds)
-    in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(_CHAINS * group_size))
+    in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(CHAINS * group_size))
     grouped = simulation._replace(noise=noise._replace(sharing=in_groups))
     conditional = ReturnSampler(grouped, scheme).returns(starts, range(draws * group_size))
     if not (np.isfinite(conditional).all() and np.isfinite(repeated).all()):
@@ -76,11 +76,11 @@ def _draws_and_paths(run_paths: int, affordable_paths: float) -> tuple[int, int]
 
     The chains together get about as many paths as the run took to meet its tolerance, if those can be afforded.
     """
-    wanted = max(min(run_paths / _CHAINS, affordable_paths / _ENOUGH_DRAWS), _FEWEST_PATHS)
+    wanted = max(min(run_paths / CHAINS, affordable_paths / _ENOUGH_DRAWS), _FEWEST_PATHS)
     paths = 2 ** int(np.log2(wanted))
-    draws = int(np.clip(affordable_paths / paths, _CHAINS, _MOST_DRAWS))
-    draws = min(draws // _CHAINS * _CHAINS, run_paths)
-    return draws, paths if draws > _CHAINS else _CELLS
+    draws = int(np.clip(affordable_paths / paths, CHAINS, _MOST_DRAWS))
+    draws = min(draws // CHAINS * CHAINS, run_paths)
+    return draws, paths if draws > CHAINS else _CELLS
 
 
 def explained_share(

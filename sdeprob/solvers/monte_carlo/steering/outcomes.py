@@ -311,7 +311,7 @@ class RareOutcomes:
         # A window that is too narrow for any of these paths was seen by the search alone. A route that has met only a
         # little of what they measure is judged on their scale, since on its own any outcome would look large.
         paths = sampler.first_paths()
-        measured = (body.goal.excesses(paths.fine) * paths.weights).mean(-1).reshape(2, -1).max(-1).sum()
+        measured = _mean_excesses(body.goal.excesses(paths.fine), paths.weights / len(paths.weights)).sum()
         lost_share = max(self._misses(body, route.ends, route.weights, measured)[1].max() for route in search.routes)
         if lost_share > max(_MOST_UNSEEN, _LOST * self._misses_of(body, sampler)[:2].max()):
             return found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
@@ -366,7 +366,7 @@ class RareOutcomes:
         in the return's units.
         """
         excesses = body.goal.excesses(ends)
-        lower, upper = (excesses * weights).sum(-1).reshape(2, -1).max(-1)
+        lower, upper = _mean_excesses(excesses, weights)
         scale = max(body.spread + lower + upper, least_scale) or abs(body.median)
         allowed = self._allowed(body.median - lower + upper, scale)
         # The ordinary paths will be about as many as the body alone needs.
@@ -391,6 +391,11 @@ class RareOutcomes:
         noise = bars_of(law, tails, noise=TYPICAL_ERRORS, bias=0).distance(law)
         bias = bars_of(law, tails, noise=0).distance(law)
         return Accuracy(float(divide(noise, allowed)), float(divide(bias, allowed)), tails)
+
+
+def _mean_excesses(excesses: Float[np.ndarray, "2 ... path"], weights: np.ndarray) -> Float[np.ndarray, " 2"]:
+    """Returns what the lower and the upper tail add to the mean absolute return, by the route that shows the most."""
+    return (excesses * weights).sum(-1).reshape(2, -1).max(-1)
 
 
 def tail_of_returns(
