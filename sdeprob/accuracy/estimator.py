@@ -15,6 +15,7 @@ from sdeprob.accuracy.sizes import Sizes, count_of, resized
 from sdeprob.accuracy.solution import Solution, Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import SolverError
+from sdeprob.laws.quantiles import QuantileFunction
 
 _RUNS_TO_CONVERGE = 3  # the usual work of reaching a tolerance, over that of the first run
 
@@ -77,6 +78,10 @@ class Estimator(abc.ABC):
         if largest and largest.size and count_of(self.given, largest.size):  # the user has fixed that size
             return f"Raise {largest.size}, or leave it out."
         return "Raise budget or tol."
+
+    def finer_law(self, sizes: Sizes, budget: float) -> QuantileFunction | None:
+        """Returns the law at the full resolution of these sizes, if `run` gives a coarser one and the budget allows."""
+        return None
 
     def solver_at(self, sizes: Sizes) -> Solver:
         """Returns the given solver with these sizes filled in."""

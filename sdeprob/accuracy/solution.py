@@ -88,6 +88,7 @@ class ErrorSource(NamedTuple):
         advice: What the user should do, if no size that is free to grow can reduce it.
         is_sampling: Whether it is the noise of `Solution.sample`.
         is_of_tails: Whether it is the error of that sample's measured tails.
+        is_a_floor: Whether only the least that it can be is known.
     """
 
     label: str
@@ -95,6 +96,7 @@ class ErrorSource(NamedTuple):
     advice: str | None = None
     is_sampling: bool = False
     is_of_tails: bool = False
+    is_a_floor: bool = False
 
 
 UNSEEN = ErrorSource(

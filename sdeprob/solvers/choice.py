@@ -26,11 +26,11 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator
 from sdeprob.solvers.chains.categorical import CategoricalDP
+from sdeprob.solvers.disagreement import compared_with_paths
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.flows.solver import ParticleSolver
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
-from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PILOT_PATHS, PathEstimator
 from sdeprob.solvers.monte_carlo.rare_targets import steered_target
@@ -72,6 +72,9 @@ def _solve(solver: Solver | None, task: Task, budget: float, progress: bool | No
     methods = [partial(_solve_and_check, estimator, progress=progress) for estimator in estimators]
     outcomes, failures = try_in_turn(methods, budget)
     # `try_in_turn` stops at the first run that converges, so only the last one can have done so.
+    by_paths = [outcome for outcome in outcomes[:-1] if isinstance(outcome.solver, MonteCarlo)]
+    if by_paths and outcomes[-1].converged:
+        outcomes[-1] = compared_with_paths(outcomes[-1], by_paths[0])
     if outcomes and outcomes[-1].converged:
         return outcomes[-1]
 
@@ -102,10 +105,8 @@ def _solve_and_check(estimator: Estimator, budget: float, progress: bool | None)
     findings = paths.rare_outcomes(until, budget / 2).findings(outcome.solution.law, PILOT_PATHS, everywhere, None)
     name = type(estimator.given).__name__
     solution = checked_against(outcome.solution, findings, task, name)
-    if isinstance(estimator, MeanEstimator) and (solution.error > task.tol).any():
-        solution = checked_against(
-            outcome.solution, findings, task, name, estimator.finer_law(outcome.sizes, budget / 2)
-        )
+    if (solution.error > task.tol).any() and (law := estimator.finer_law(outcome.sizes, budget / 2)) is not None:
+        solution = checked_against(outcome.solution, findings, task, name, law)
     if (solution.error <= task.tol).all():
         return outcome._replace(solution=solution)
     advice = str(list(solution.errors)[-1].advice)
@@ -254,11 +255,13 @@ def _least_wrong(outcomes: Sequence[Outcome], tol: float) -> Outcome:
     """Returns the best of several outcomes that all missed the tolerance, which is as a rule that of least error.
 
     A grid that cut off too many states comes last, since it is wrong even in the middle of the law, as paths are not.
+    So does a method that is known to miss an outcome, by an amount that may be far above its error.
     """
 
     def rank(outcome: Outcome) -> tuple[bool, float]:
-        cut_off_too_much = outcome.solution.worst(REGION) > tol
-        return cut_off_too_much, np.max(outcome.solution.error)
+        solution = outcome.solution
+        grave_sources = [source for source in solution.errors if source == REGION or source.is_a_floor]
+        return any(solution.worst(source) > tol for source in grave_sources), np.max(solution.error)
 
     return min(outcomes, key=rank)
 

@@ -321,3 +321,24 @@ def test_a_grids_price_is_failed_by_an_outcome_that_it_misses():
     model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: 1 + x + 1e9 * (abs(x - 5) < 1e-4))
     with pytest.warns(sp.AccuracyWarning):
         assert not model.evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=0.01, budget=5).converged
+
+
+def local_time(width):
+    """The spike pays twice the local time at 0.3, and a grid passes over it."""
+    return sp.Model(**BROWNIAN, reward=lambda x: x**2 + jnp.where(abs(x - 0.3) < width / 2, 2 / width, 0.0))
+
+
+@pytest.mark.verify
+def test_a_grid_is_failed_by_a_tail_whose_bar_is_wider_than_the_law():
+    with pytest.warns(sp.AccuracyWarning, match="HJB misses it"):
+        assert not local_time(1e-4).evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=0.01, budget=3).converged
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("width", [1e-5, 1e-6])
+def test_a_grid_does_not_replace_unconverged_paths_that_met_what_it_misses(width):
+    exact = 0.5 + 2 * (2 * stats.norm.pdf(0.3) - 0.6 * stats.norm.sf(0.3))
+    with pytest.warns(sp.AccuracyWarning):
+        returns = local_time(width).evaluate_returns(budget=3)
+    assert not returns.converged
+    assert abs(returns.mean() - exact) < abs(0.5 - exact) / 2

@@ -93,7 +93,8 @@ def checked_against(
     law = solution.law if law is None else law
     misses = np.array([_miss(law.map(itemgetter(start)), found) for start, found in enumerate(findings)])
     first = next(found for found in findings if found.matters)
-    source = ErrorSource("rare outcomes", "", f"{first.cause} {solver} misses it: use sp.MonteCarlo().")
+    advice = f"{first.cause} {solver} misses it: use sp.MonteCarlo()."
+    source = ErrorSource("rare outcomes", "", advice, is_a_floor=True)
     if misses.any():
         missed = with_missed_tails(solution._replace(errors={}, bias=dict, target_errors=None), misses, source)
         # The solution's own errors are in the target's terms already.
@@ -103,10 +104,13 @@ def checked_against(
 
 
 def _miss(law: QuantileFunction, found: Findings) -> Float[np.ndarray, " 2"]:
-    """Returns by how much each measured tail would change the law's mean, beyond what its own bars explain."""
+    """Returns by how much each measured tail would change the law's mean, beyond what its own bars explain.
+
+    They explain at most the law's spread, since no tail of that law holds more of the mean.
+    """
     misses = np.zeros(2)
     for tail in found.tails:
         measured = law_with(law, [tail])
-        bar = bars_of(measured, [tail]).distance(measured)
-        misses[int(tail.sign > 0)] = max(abs(float(measured.mean() - law.mean())) - float(bar), 0)
+        bar = min(float(bars_of(measured, [tail]).distance(measured)), float(law.scale()))
+        misses[int(tail.sign > 0)] = max(abs(float(measured.mean() - law.mean())) - bar, 0)
     return misses
