@@ -47,8 +47,11 @@ def machine():
 def _machine():
     import jax
 
-    processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1] or platform.machine()
-    hardware = f"{len(os.sched_getaffinity(0))} cores of an {processor}"
+    about = dict(re.findall(r"(?m)^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    hardware = f"{len(os.sched_getaffinity(0))} cores of an {about.get('model name', platform.machine())}"
+    # A virtual machine may give one name to processors of several generations.
+    if "cpu family" in about:
+        hardware += f" (family {about['cpu family']}, model {about['model']})"
     if jax.default_backend() != "cpu":
         hardware += f" and an {jax.devices()[0].device_kind}"
     return f"The figures are from {hardware}, with Python {platform.python_version()} and JAX {jax.__version__}."
