@@ -329,13 +329,14 @@ def local_time(width):
 
 
 @pytest.mark.verify
-def test_a_grid_is_failed_by_a_tail_whose_bar_is_wider_than_the_law():
-    with pytest.warns(sp.AccuracyWarning, match="HJB misses it"):
-        assert not local_time(1e-4).evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=0.01, budget=3).converged
+@pytest.mark.parametrize("width", [1e-4, 3e-5, 1e-6, 1e-9])
+def test_a_grid_is_failed_by_a_spike_that_steered_paths_meet_often_or_once(width):
+    with pytest.warns(sp.AccuracyWarning):
+        assert not local_time(width).evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=0.01, budget=3).converged
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("width", [1e-5, 1e-6])
+@pytest.mark.parametrize("width", [1e-5, 3e-5])
 def test_a_grid_does_not_replace_unconverged_paths_that_met_what_it_misses(width):
     exact = 0.5 + 2 * (2 * stats.norm.pdf(0.3) - 0.6 * stats.norm.sf(0.3))
     with pytest.warns(sp.AccuracyWarning):

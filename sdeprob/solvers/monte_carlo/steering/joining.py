@@ -88,11 +88,11 @@ def checked_against(
 
     A `law` that is given is compared with those tails in place of the solution's own.
     """
-    if not any(found.matters for found in findings):
+    first = next((found for found in findings if found.matters or found.rough_tails), None)
+    if first is None:
         return solution
     law = solution.law if law is None else law
     misses = np.array([_miss(law.map(itemgetter(start)), found) for start, found in enumerate(findings)])
-    first = next(found for found in findings if found.matters)
     advice = f"{first.cause} {solver} misses it: use sp.MonteCarlo()."
     source = ErrorSource("rare outcomes", "", advice, is_a_floor=True)
     if misses.any():
@@ -106,11 +106,12 @@ def checked_against(
 def _miss(law: QuantileFunction, found: Findings) -> Float[np.ndarray, " 2"]:
     """Returns by how much each measured tail would change the law's mean, beyond what its own bars explain.
 
-    They explain at most the law's spread, since no tail of that law holds more of the mean.
+    Bars that are wider than the law's spread would agree with any law, so they explain nothing.
     """
     misses = np.zeros(2)
-    for tail in found.tails:
+    for tail in found.tails + found.rough_tails:
         measured = law_with(law, [tail])
-        bar = min(float(bars_of(measured, [tail]).distance(measured)), float(law.scale()))
-        misses[int(tail.sign > 0)] = max(abs(float(measured.mean() - law.mean())) - bar, 0)
+        bar = float(bars_of(measured, [tail]).distance(measured))
+        explained = bar if bar < law.scale() else 0.0
+        misses[int(tail.sign > 0)] = max(abs(float(measured.mean() - law.mean())) - explained, 0)
     return misses

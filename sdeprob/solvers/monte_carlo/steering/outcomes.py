@@ -124,6 +124,7 @@ class Findings(NamedTuple):
         place: The branch that most of it comes by, in the user's terms.
         doubt: Why something that matters may still be missing, if there is a reason.
         starts_late: Whether a common side that matters is first reached after the usual cut.
+        rough_tails: Tails that matter, but that ordinary paths measure better. Only another solver is held to them.
     """
 
     tails: tuple[Tail, ...] = ()
@@ -131,6 +132,7 @@ class Findings(NamedTuple):
     place: str = ""
     doubt: str | None = None
     starts_late: bool = False
+    rough_tails: tuple[Tail, ...] = ()
 
     @property
     def matters(self) -> bool:
@@ -326,11 +328,13 @@ class RareOutcomes:
             return found
         if self._is_unsettled(body.goal, sampler.first_paths()):
             return found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
+        signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
+        accuracy_of = partial(self._accuracy, law, body.paths, signs)
         if sampler.doubt and unseen_share.max() < _MOST_UNSEEN_IN_DOUBT:
             # Ordinary paths see nearly all of these tails, and no route can be missing from them.
-            return found._replace(unseen=_DOUBT_MARGIN * unseen)
-        signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
-        accuracy = sampler.measure(partial(self._accuracy, law, body.paths, signs), budget)
+            rough_tails = accuracy_of(sampler.first_paths()).value
+            return found._replace(unseen=_DOUBT_MARGIN * unseen, rough_tails=rough_tails)  # type: ignore[arg-type]
+        accuracy = sampler.measure(accuracy_of, budget)
         return found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]
 
     def _is_unsettled(self, goal: BeyondTheBody, paths: WeightedPaths) -> bool:

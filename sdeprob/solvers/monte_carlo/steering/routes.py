@@ -365,7 +365,11 @@ class RouteSearch:
             is_hit = margins > 0
             if is_hit.mean() > _ELITE / 2 or (stalls == 2 and is_hit.any()):
                 self._add_fitted(base, side, law.fitted(paths.normals[is_hit], tempered(weights[is_hit])), count)
-                return
+                # A law that is fitted to a few lucky hits of a narrow window may never hit it again.
+                if stalls < 2 or (_margins(self.routes[-1], side) > 0).any():
+                    return
+                self.routes.pop()
+                break
             level = np.quantile(margins, 1 - _ELITE, method="lower")
             # A count may have one value on most paths, and then only those above it have come nearer.
             is_elite = margins > level
