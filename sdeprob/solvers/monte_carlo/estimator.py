@@ -256,8 +256,11 @@ class PathEstimator(Estimator):
             return 8 * seconds
         trial = self.run(sizes, no_progress).for_target(self.task)
         excess = float(trial.error.max()) / self.task.tol
+        # Whether a path is absorbed is a discontinuous function of its noise, on whose mean Sobol points gain little.
+        is_rough = self.task.target == Mean() and bool(self.task.problem.absorbers)
+        order = 1 / 2 if is_rough else SOBOL_MEAN_ORDER
         # The time is in proportion to the paths. The cap keeps it finite if the trial's error is infinite.
-        return seconds * min(max(excess, 1), 1e9) ** (1 / SOBOL_MEAN_ORDER)
+        return seconds * min(max(excess, 1), 1e9) ** (1 / order)
 
     # The sizes of the first run.
 

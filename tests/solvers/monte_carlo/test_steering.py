@@ -9,6 +9,7 @@ from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Nor
 from scipy import integrate, special, stats
 
 import sdeprob as sp
+from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.steering.paths import SteeredPaths
 from tests.exact import options
 from tests.exact.hidden import FAMILIES, random_model
@@ -310,8 +311,9 @@ def test_a_route_that_meets_little_of_a_common_outcome_raises_no_alarm():
     assert returns.sf(0.0) == pytest.approx(1 - (1 + hazard) * np.exp(-hazard), rel=0.03)
 
 
-def test_a_grids_price_is_not_failed_by_the_tail_of_its_coarse_law():
-    price = options.KNOCK_OUT.evaluate_returns(solver=sp.HJB(), target=sp.Mean(), rtol=1e-3)
+def test_a_barrier_goes_first_to_a_grid_whose_price_is_not_failed_by_the_tail_of_its_coarse_law(monkeypatch):
+    monkeypatch.setattr(PathEstimator, "finer", lambda *_: pytest.fail("Monte Carlo was tried, and needs 10⁷ paths."))
+    price = options.KNOCK_OUT.evaluate_returns(target=sp.Mean(), rtol=1e-3)
     assert price.converged
     assert price.mean() == pytest.approx(options.knock_out(), rel=1e-3)
 
