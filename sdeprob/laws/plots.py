@@ -306,7 +306,9 @@ def _chance_band(estimate: Estimate, z: Float[np.ndarray, " point"], is_tail: bo
     `(p + c / 2 ± √(c p (1 - p) + c² / 4)) / (1 + c)`. A tail that was measured apart has bars of its own.
     """
     total_bias = np.abs(estimate.bias).sum(0)
-    moved_laws = [_with_cells_moved(estimate.law, -total_bias), _with_cells_moved(estimate.law, total_bias)]
+    # The upward move mirrors the downward one. Otherwise a wide bar in the lower tail would raise all the cells above.
+    moved_up = _with_cells_moved(estimate.law.negated(), -total_bias[::-1]).negated()
+    moved_laws = [_with_cells_moved(estimate.law, -total_bias), moved_up]
     p = np.sort([_chances(law, z, is_tail) for law in moved_laws], axis=0)
     c = STANDARD_ERRORS**2 / estimate.draw_count if estimate.draw_count else 0.0
     signs = np.array([[-1], [1]])

@@ -1,5 +1,6 @@
 """Plots of laws, their bands, and overlays."""
 
+import dataclasses
 import inspect
 
 import matplotlib.pyplot as plt
@@ -8,6 +9,7 @@ import pytest
 from scipy import stats
 
 import sdeprob as sp
+from sdeprob.laws.plots import _chance_band
 from tests.laws.test_returns import law_of
 from tests.reference import OBJECTS
 
@@ -19,6 +21,15 @@ def test_the_plot_marks_the_quantile_cvar_and_atoms():
         marks = [line.get_xdata()[0] for line in axes.lines[1:]]
         assert marks == pytest.approx([GAUSSIAN.quantile(0.9), GAUSSIAN.cvar(0.1, "upper")])
     assert law_of(np.zeros(10)).plot().axes[0].texts[0].get_text() == "P = 1.00"
+
+
+@pytest.mark.parametrize("cell", [0, -1])
+def test_a_wide_bar_in_a_far_tail_leaves_the_band_narrow_in_the_middle(cell):
+    estimate = GAUSSIAN._estimate
+    bias = np.zeros((1, len(estimate.law.low)))
+    bias[0, cell] = 100.0
+    bottom, top = _chance_band(dataclasses.replace(estimate, bias=bias), np.array([1.0]), is_tail=False)
+    assert 0.45 < bottom < 0.5 < top < 0.55
 
 
 @pytest.mark.parametrize(("kind", "curve"), [("density", "pdf"), ("cdf", "cdf"), ("tail", "sf")])
