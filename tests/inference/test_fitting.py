@@ -217,17 +217,21 @@ def test_a_fit_pickles_and_copies(fit):
 
 def test_an_interrupted_fit_stops_its_chains_and_the_next_call_runs(fit, monkeypatch):
     """The chains are so long that they would run for minutes. The interrupt comes once they have begun."""
-    began = threading.Event()
+    may_interrupt = threading.Semaphore()
+    # Python can lose a signal that comes just as a thread begins to wait, so it is sent again, as a user would.
+    second_try = threading.Timer(10, may_interrupt.release)
 
-    def interrupt_once(share):
-        if not began.is_set():
-            began.set()
+    def interrupt(share):
+        if may_interrupt.acquire(blocking=False):
+            if second_try.ident is None:
+                second_try.start()
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = set(threading.enumerate())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tqdm, "update", lambda _, share: interrupt_once(share))
+        patch.setattr(tqdm, "update", lambda _, share: interrupt(share))
         OU.fit(STATES, TIMES, draws=10**7)
+    second_try.cancel()
 
     def workers():
         return [
