@@ -345,3 +345,11 @@ def test_a_grid_does_not_replace_unconverged_paths_that_met_what_it_misses(width
         returns = local_time(width).evaluate_returns(budget=3)
     assert not returns.converged
     assert abs(returns.mean() - exact) < abs(0.5 - exact) / 2
+
+
+@pytest.mark.verify
+def test_ordinary_paths_alone_can_contradict_a_grid(monkeypatch):
+    monkeypatch.setattr("sdeprob.solvers.choice.checked_against", lambda solution, *_: solution)
+    with pytest.warns(sp.AccuracyWarning):
+        returns = local_time(3e-5).evaluate_returns(budget=3)
+    assert not returns.converged
